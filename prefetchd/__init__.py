@@ -1,0 +1,19 @@
+"""Keeps the columns that training jobs read warm in a caching FUSE mount."""
+
+# Every command imports this file, so the public names load on first use.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .api import plan_table, wait, warm
+    from .errors import PrefetchError
+    from .model import FilePlan, Plan, TableStatus
+
+__version__ = "0.1.0"
+__all__ = ["FilePlan", "Plan", "PrefetchError", "TableStatus", "plan_table", "wait", "warm"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import api
+
+    return getattr(api, name)

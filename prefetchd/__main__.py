@@ -1,0 +1,5 @@
+"""`python -m prefetchd`."""
+
+from .cli import main
+
+raise SystemExit(main())

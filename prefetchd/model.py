@@ -1,0 +1,162 @@
+"""The values that the parts of prefetchd hand each other."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from .errors import PrefetchError
+from .ranges import Ranges, total
+
+SCHEMA = 1
+State = Literal["waiting", "warming", "warm", "over_budget", "stalled", "paused", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Which part of which version is wanted. `options.py` explains each field."""
+
+    columns: tuple[str, ...] = ()
+    exclude_columns: tuple[str, ...] = ()
+    missing_columns: str = "error"
+    version: int | None = None
+    tag: str | None = None
+    branch: str | None = None
+    blobs: bool = True
+    indices: bool = False
+    manifest_only: bool = False
+    map_bases: tuple[tuple[str, str], ...] = ()
+    reader_block_size: int = 4096
+    newest: int | None = None
+    where: str | None = None
+    shard: tuple[int, int] | None = None
+    ranks_per_node: int = 1
+    shuffle_seed: int | None = None
+    epoch: int = 0
+    since: str | None = None
+    until: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """How one mount may be used. None leaves the choice to the mount's profile."""
+
+    concurrency: int | None = None
+    rate: int | None = None  # bytes a second
+    block_size: int | None = None
+    budget: int | None = None
+    stall_after: float = 60.0
+    refresh: float = 1800.0
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    name: str
+    path: str  # absolute; may be a glob
+    selection: Selection
+    priority: int = 0
+    literal: bool = False  # whether `path` is no glob, whatever characters it has
+
+
+# A plan holds one File and one FilePlan for each of up to a million files: tuples are lighter.
+class File(NamedTuple):
+    """A regular file as it was when we looked. A replaced file is a different value."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    real_path: str
+
+
+class FilePlan(NamedTuple):
+    """The exact bytes wanted from one file."""
+
+    file: File
+    ranges: Ranges
+
+    @classmethod
+    def whole(cls, file: File) -> "FilePlan":
+        return cls(file, ((0, file.size),) if file.size else ())
+
+    @property
+    def path(self) -> str:
+        return self.file.path
+
+    @property
+    def size(self) -> int:
+        return self.file.size
+
+
+class Snapshot(NamedTuple):
+    """One version of a table, as found by `watch`."""
+
+    format: str
+    root: str  # the directory that holds this version: the table's, or a branch's
+    version: int
+    commit: File  # the manifest, or the log entry
+    pointers: tuple[File, ...] = ()  # what else opening it reads: tags, CURRENT
+    branch: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The bytes that a job's reads of one version need."""
+
+    table: str
+    version: int
+    files: tuple[FilePlan, ...]
+    table_bytes: int
+    warnings: tuple[str, ...] = ()
+    columns: tuple[tuple[str, int], ...] = ()  # the data bytes of each selected column
+    share: str | None = None  # which fragments or segments were chosen, and why
+    complete: bool = True  # False if the job may read bytes that are not listed
+    unreachable: PrefetchError | None = None
+    valid_seconds: float | None = None  # when a moving time window outdates this plan
+
+    @property
+    def bytes(self) -> int:
+        return sum(total(file.ranges) for file in self.files)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "table": self.table,
+            "version": self.version,
+            "bytes": self.bytes,
+            "table_bytes": self.table_bytes,
+            "complete": self.complete,
+            "share": self.share,
+            "columns": [{"name": name, "bytes": size} for name, size in self.columns],
+            "warnings": list(self.warnings),
+            "files": [{"path": f.path, "size": f.size, "ranges": f.ranges} for f in self.files],
+        }
+
+
+class TableStatus(NamedTuple):
+    """One table, as `status` shows it."""
+
+    name: str
+    path: str
+    state: State = "waiting"
+    target_version: int | None = None
+    warm_version: int | None = None
+    planned_bytes: int = 0
+    done_bytes: int = 0
+    verified: bool = False
+    error: PrefetchError | None = None
+    warnings: tuple[str, ...] = ()
+    branch: str | None = None
+    share: str | None = None
+    cache_bytes: int = 0  # what the plan takes up in the cache, and so of the budget
+    shortfall_bytes: int = 0
+    missing_bytes: int | None = None  # what the last pass found absent; None without evidence
+    bytes_per_second: int | None = None
+    seconds_left: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        error = self.error.to_json() if self.error else None
+        return self._asdict() | {"error": error, "warnings": list(self.warnings)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "TableStatus":
+        known = cls(**{key: data[key] for key in cls._fields if key in data})
+        error = PrefetchError.from_json(data["error"]) if data["error"] else None
+        return known._replace(error=error, warnings=tuple(known.warnings))

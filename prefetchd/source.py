@@ -1,0 +1,79 @@
+"""What `watch` and `plan` may ask of a filesystem. Every failure is a `PrefetchError`."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from .errors import CorruptError
+from .model import File, FilePlan
+from .units import format_size
+
+T = TypeVar("T")
+
+
+class Polling(NamedTuple):
+    """Which cheap signs of a commit a mount gives. With neither, only a listing tells."""
+
+    may_probe: bool  # asking for an absent name does not make the mount remember its absence
+    directory_times: bool  # a new entry changes its directory's times
+
+
+class Source(Protocol):
+    def stat(self, path: str) -> File:
+        """The regular file at `path`."""
+
+    def signature(self, path: str) -> object | None:
+        """A value that changes when `path` does, past the kernel's caches. None if absent."""
+
+    def names(self, directory: str) -> list[str] | None:
+        """The entries of `directory`, or None if there is none."""
+
+    def walk(self, directory: str) -> list[File]:
+        """Every regular file under `directory`."""
+
+    def polling(self, directory: str) -> Polling: ...
+
+    def read(self, file: File, start: int, stop: int) -> bytes: ...
+
+    def each(self, work: Callable[[T], None], items: Sequence[T], path: Callable[[T], str]) -> None:
+        """Runs `work` on all items at once, within the limit of the mount that holds each."""
+
+    def expect(self, size: int) -> None:
+        """Promises that the plan under way needs at most `size` more bytes."""
+
+    def planned(self, plans: Iterable[FilePlan]) -> None:
+        """Announces, from inside `each`, files that are sure to be in the finished plan."""
+
+
+def check_size(file: File, limit: int, what: str) -> None:
+    if file.size > limit:
+        sizes = f"{format_size(file.size)}, over the limit of {format_size(limit)}"
+        raise CorruptError(f"{file.path}: this {what} is {sizes}", file.path)
+
+
+def read_json_object(source: Source, file: File, limit: int, what: str) -> dict[str, Any]:
+    check_size(file, limit, what)
+    try:
+        value = json.loads(source.read(file, 0, file.size))
+    except (ValueError, RecursionError) as error:
+        raise CorruptError(f"{file.path}: this {what} is not JSON ({error})", file.path) from None
+    if not isinstance(value, dict):
+        raise CorruptError(f"{file.path}: this {what} is not a JSON object", file.path)
+    return value
+
+
+def inside(directory: str, name: str, named_by: str) -> str:
+    """`directory/name`, where `name` comes from the file `named_by` and must stay inside."""
+    parts = name.split("/")
+    if not parts[0] or ".." in parts or "\0" in name or not _encodable(name):
+        problem = f'the name "{name[:200]}" does not lie inside {directory}'
+        raise CorruptError(f"{named_by}: {problem}", named_by)
+    return f"{directory}/{name}"
+
+
+def _encodable(name: str) -> bool:
+    return name.isascii() or not any("\ud800" <= char <= "\udfff" for char in name)
+
+
+def is_under(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
