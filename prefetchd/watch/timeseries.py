@@ -1,0 +1,43 @@
+"""The wanted version of a timeseries-table-format table: the one in CURRENT, or a number."""
+
+from ..errors import CorruptError, NotYetError, VersionGoneError
+from ..model import Selection, Snapshot
+from ..source import Source, check_size
+
+
+class TimeSeriesWatcher:
+    marker = "_timeseries_log"
+
+    def __init__(self, source: Source, table: str, selection: Selection) -> None:
+        self._source = source
+        self._table = table
+        self._version = selection.version
+        self._log = f"{table}/{self.marker}"
+        self._current = f"{self._log}/CURRENT"
+        self._signature: object = None
+
+    def directories(self) -> list[str]:
+        return [self._log]
+
+    def changed(self) -> bool:
+        return self._source.signature(self._current) != self._signature
+
+    def resolve(self, fresh: bool) -> Snapshot:
+        # The listing also makes the kernel drop a CURRENT that another node has just replaced.
+        if fresh and "CURRENT" not in (self._source.names(self._log) or []):
+            raise NotYetError(f"{self._log} holds no version yet", self._current)
+        self._signature = self._source.signature(self._current)
+        current = self._source.stat(self._current)
+        check_size(current, 64, "version number")
+        digits = self._source.read(current, 0, current.size).strip()
+        if not digits.isdigit():
+            raise CorruptError(f"{current.path}: this is not a version number", current.path)
+        latest = int(digits)
+        version = latest if self._version is None else self._version
+        if version > latest or latest == 0:
+            problem = f"has no version {version or 1} yet; the latest is {latest}"
+            raise NotYetError(f"{self._table} {problem}", self._table)
+        if version == 0:
+            raise VersionGoneError(f"{self._table}: versions start at 1", self._table)
+        commit = self._source.stat(f"{self._log}/{version:010}.json")
+        return Snapshot("timeseries", self._table, version, commit, (current,))
