@@ -1,0 +1,1 @@
+"""The Lance format: manifests, footers, blobs and indices."""

@@ -1,0 +1,51 @@
+"""Plans one file of a fragment."""
+
+from ...errors import CorruptError
+from ...model import File, FilePlan
+from ...ranges import Range, merge, total
+from ...source import Source
+from ..parts import Part
+from . import blobs
+from .footer import Footer
+from .fragments import Need
+from .locations import Locations
+from .schema import FileColumns
+
+
+def plan_file(source: Source, need: Need, locations: Locations, gap: int) -> Part:
+    """`gap` is the reader's block size: it takes that much of the tail, and reads through gaps."""
+    file = source.stat(need.path)
+    if not file.size or file.size != (need.size or file.size):
+        expected = f", where the manifest says {need.size}" if need.size else ""
+        raise CorruptError(f"{file.path}: damaged: it has {file.size} bytes{expected}", file.path)
+    if need.columns is None:
+        return Part((FilePlan.whole(file),), warning=need.warning)
+    try:
+        return _plan_columns(source, file, need, need.columns, locations, gap)
+    except CorruptError as error:
+        plans = [FilePlan.whole(file)]
+        if need.columns.described_blobs:
+            plans += blobs.plan_undescribed(source, need, locations)
+        warning = f"{error}; it is warmed whole"
+        return Part(tuple(plans), warning=warning, complete=not need.columns.described_blobs)
+
+
+def _plan_columns(
+    source: Source, file: File, need: Need, wanted: FileColumns, locations: Locations, gap: int
+) -> Part:
+    footer = Footer(source, file, gap)
+    buffers = footer.buffers([index for index, _ in wanted.columns])
+    spans: list[Range] = []
+    costs = []
+    for index, column_id in wanted.columns:
+        spans += buffers[index]
+        costs.append((column_id, total(buffers[index])))
+    if wanted.inline_blobs:
+        payloads = blobs.inline_payloads(footer)
+        spans += payloads
+        costs.append((wanted.inline_blobs[0], total(payloads)))
+    plan = FilePlan(file, merge([*merge(spans, gap), footer.tail]))
+    if not wanted.described_blobs:
+        return Part((plan,), tuple(costs))
+    more = blobs.plan_described(source, file, footer, need, locations, gap)
+    return more._replace(files=(plan, *more.files), costs=(*costs, *more.costs))

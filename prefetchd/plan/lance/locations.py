@@ -1,0 +1,89 @@
+"""Where on this node the files that a manifest names are."""
+
+import os
+import re
+from urllib.parse import unquote
+
+from ...errors import CorruptError, UnreachableError
+from ...source import Source, inside, is_under
+from .manifest import Manifest
+
+_SCHEME = re.compile(r"[A-Za-z][\w+.-]*:/")
+_LOCAL_SCHEME = re.compile(r"file(?:[+-][\w-]+)?:(?://(?:localhost)?)?(?=/)")
+
+
+def _plain(location: str) -> str:
+    """One spelling for a place: a path for anything local, and no final slash."""
+    if local := _LOCAL_SCHEME.match(location):
+        location = unquote(location[local.end() :])
+    return location.rstrip("/") or "/"
+
+
+class Locations:
+    def __init__(
+        self, source: Source, root: str, manifest: Manifest, mapped: tuple[tuple[str, str], ...]
+    ) -> None:
+        self._source = source
+        self._root = root
+        self._manifest_path = manifest.path
+        self._bases = manifest.bases
+        self._mapped = sorted(((_plain(old), new) for old, new in mapped), reverse=True)
+        self._found: dict[int, str | UnreachableError] = {}
+
+    def local(self, location: str) -> str:
+        """The path on this node of a place that the writer recorded."""
+        plain = _plain(location)
+        if "\0" in plain or ".." in plain.split("/"):
+            problem = f'the location "{location[:200]}" climbs out of its directory'
+            raise CorruptError(f"{self._manifest_path}: {problem}", self._manifest_path)
+        for old, new in self._mapped:  # the longest match sorts first
+            if is_under(plain, old):
+                rest = plain[len(old) :]
+                return os.path.normpath(f"{new}/{unquote(rest) if _SCHEME.match(old) else rest}")
+        if not plain.startswith("/"):
+            raise self._unreachable(location)
+        return plain
+
+    def is_as_written(self, base_id: int | None) -> bool:
+        """Whether pylance, which knows nothing of our mappings, would read the same files."""
+        if base_id is None:
+            return True
+        try:
+            return self.base(base_id) == _plain(self._bases[base_id][0])
+        except UnreachableError:
+            return False
+
+    def base(self, base_id: int | None) -> str:
+        if base_id is None:
+            return self._root
+        if base_id not in self._bases:
+            problem = f"damaged manifest: it names base {base_id} but does not list it"
+            raise CorruptError(f"{self._manifest_path}: {problem}", self._manifest_path)
+        if base_id not in self._found:
+            self._found[base_id] = self._find(self._bases[base_id][0])
+        found = self._found[base_id]
+        if isinstance(found, UnreachableError):
+            raise found.with_traceback(None)
+        return found
+
+    def path(self, base_id: int | None, directory: str, name: str) -> str:
+        """A base that is no table's root holds its files directly, not in `directory`."""
+        base = self.base(base_id)
+        if directory and (base_id is None or self._bases[base_id][1]):
+            base = f"{base}/{directory}"
+        return inside(base, name, self._manifest_path)
+
+    def _find(self, location: str) -> str | UnreachableError:
+        try:
+            path = self.local(location)
+            present = self._source.signature(path) is not None
+        except UnreachableError as error:
+            return error
+        return path if present else self._unreachable(location)
+
+    def _unreachable(self, location: str) -> UnreachableError:
+        return UnreachableError(
+            f"{self._root} keeps files in {location}, which this node cannot reach; "
+            f"say where it is mounted with --map-base {location}=PATH (map_bases in a config)",
+            location,
+        )

@@ -1,0 +1,28 @@
+"""The way in to pylance, for what only Lance itself can judge."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class LanceRefusal(Exception):
+    """pylance raised an error, or panicked."""
+
+
+@contextmanager
+def asking_lance() -> Iterator[Any]:
+    """Yields the `lance` module. Each call into it must hold one of the mount's read slots."""
+    os.environ["LANCE_IO_THREADS"] = "1"  # one read at a time for each slot
+    os.environ["LANCE_ENABLE_UNSTABLE_DATA_OVERLAY_FILES"] = "1"
+    import lance
+    import lance.file
+
+    try:
+        yield lance
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        without_rust_lines = re.sub(r",? (?:location: )?/\S+\.rs:\d+:\d+", "", str(error))
+        raise LanceRefusal(" ".join(without_rust_lines.split())[:1000]) from error

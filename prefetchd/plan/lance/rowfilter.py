@@ -1,0 +1,116 @@
+"""What a filtered scan reads, as Lance itself tells it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...errors import ReadError, UsageError
+from ...model import Snapshot
+from ...source import Source
+from ..columns import Column
+from .fragments import Fragment
+from .pylance import LanceRefusal, asking_lance
+from .schema import Schema
+
+_READ = re.compile(r"projection=\[(.*?)\], (source=stream|\w+=)", re.DOTALL)
+
+
+class ScanShape(NamedTuple):
+    tested: list[Column]  # what the filter looks at
+    everywhere: list[Column]  # those, and the narrow columns that Lance reads along with them
+
+
+class RowFilter:
+    def __init__(self, source: Source, table: str, where: str) -> None:
+        self._source = source
+        self._table = table
+        self._where = where
+        self._opened: tuple[Snapshot, Any] | None = None
+        self._matches: dict[bytes, bool] = {}  # by manifest entry, which any change of rows alters
+
+    def shape(self, snapshot: Snapshot, schema: Schema, projected: Sequence[Column]) -> ScanShape:
+        """Call again when the schema changes: the same words may then mean other columns."""
+        self._matches.clear()
+        names = [
+            ".".join(f"`{column.name.replace('`', '``')}`" for column in unit.lineage())
+            for unit in schema.units(projected)
+        ]
+        plans: list[str] = []
+
+        def explain(_: str) -> None:
+            dataset = self._dataset(snapshot)
+            try:
+                with asking_lance():
+                    plans.extend(self._scanner(dataset, c).explain_plan(True) for c in ([], names))
+            except LanceRefusal as error:
+                problem = f'Lance refuses the filter "{self._where}" on {self._table}'
+                raise UsageError(f"{problem}: {error}", self._table) from None
+
+        self._source.each(explain, [snapshot.commit.path], str)
+        tested = _read_before_filtering(plans[0], schema)
+        return ScanShape(tested, [*tested, *_read_before_filtering(plans[1], schema)])
+
+    def matching(self, snapshot: Snapshot, entries: Sequence[tuple[bytes, Fragment]]) -> set[bytes]:
+        """Which of these manifest entries hold a matching row."""
+
+        def evaluate(entry: tuple[bytes, Fragment]) -> None:
+            raw, fragment = entry
+            for need in fragment.needs:
+                self._source.stat(need.path)  # Lance would block on a FIFO
+            dataset = self._dataset(snapshot)
+            try:
+                with asking_lance():
+                    fragments = [dataset.get_fragment(fragment.id)]
+                    rows = self._scanner(dataset, [], fragments=fragments).count_rows()
+            except LanceRefusal as error:
+                problem = f"the filter failed on fragment {fragment.id} of {self._table}: {error}"
+                kind = ReadError if re.search(r"\bIO\b|[Nn]ot found", str(error)) else UsageError
+                raise kind(problem, self._table) from None
+            self._matches[raw] = rows > 0
+
+        new = [entry for entry in entries if entry[0] not in self._matches]
+        for batch in (new[:1], new[1:]):  # the first opens the table for the rest
+            self._source.each(evaluate, batch, lambda _: snapshot.commit.path)
+        return {raw for raw, _ in entries if self._matches[raw]}
+
+    def finish(self, entries: Sequence[bytes]) -> None:
+        """Lets go of the table, and of fragments that are no longer in it."""
+        self._opened = None
+        self._matches = {raw: self._matches[raw] for raw in entries if raw in self._matches}
+
+    def _scanner(self, dataset: Any, columns: list[str], **options: Any) -> Any:
+        # Without indices: they may lie in a base that pylance cannot reach, and a scan that
+        # uses them reads no more of the data files than this one.
+        return dataset.scanner(
+            columns=columns, filter=self._where, with_row_id=True, use_scalar_index=False, **options
+        )
+
+    def _dataset(self, snapshot: Snapshot) -> Any:
+        opened = self._opened
+        if opened is None or opened[0] != snapshot:
+            try:
+                with asking_lance() as lance:
+                    if snapshot.branch is None:
+                        dataset = lance.dataset(self._table, version=snapshot.version)
+                    else:
+                        reference = (snapshot.branch, snapshot.version)
+                        dataset = lance.dataset(self._table).checkout_version(reference)
+            except LanceRefusal as error:
+                raise ReadError(f"Lance cannot open {self._table}: {error}", self._table) from None
+            opened = self._opened = (snapshot, dataset)
+        return opened[1]
+
+
+def _read_before_filtering(plan: str, schema: Schema) -> list[Column]:
+    """The columns of every read in a query plan but the one that fetches matching rows.
+
+    If the plan is not in the form that we know, all columns.
+    """
+    lists = [names for names, after in _READ.findall(plan) if after != "source=stream"]
+    if not lists:
+        return schema.columns
+    by_path = {column.path.replace("`", ""): column for column in schema.by_id.values()}
+    names = {name for text in lists for name in text.replace("`", "").split(", ") if name}
+    if any(name not in by_path and not name.startswith("_row") for name in names):
+        return schema.columns
+    return [column for path, column in by_path.items() if path in names]

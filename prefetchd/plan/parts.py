@@ -1,0 +1,55 @@
+"""What planning one file yields, and how such parts add up to a plan."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..errors import PrefetchError, UsageError
+from ..model import FilePlan, Selection
+from ..ranges import merge
+
+_MOST_WARNINGS = 20
+
+
+class Part(NamedTuple):
+    files: tuple[FilePlan, ...] = ()
+    costs: tuple[tuple[int, int], ...] = ()  # a column's id, and its bytes here
+    warning: str | None = None
+    complete: bool = True
+    unreachable: PrefetchError | None = None
+
+
+def merged_files(parts: Iterable[Part]) -> tuple[FilePlan, ...]:
+    """Each file once. One that a single part names stays the same object."""
+    first: dict[str, FilePlan] = {}
+    repeated: dict[str, list[FilePlan]] = {}
+    for part in parts:
+        for plan in part.files:
+            if first.setdefault(plan.file.path, plan) is not plan:
+                repeated.setdefault(plan.file.path, []).append(plan)
+    for path, more in repeated.items():
+        spans = [span for plan in (first[path], *more) for span in plan.ranges]
+        first[path] = FilePlan(first[path].file, merge(spans))
+    return tuple(first.values())
+
+
+def summed_costs(parts: Iterable[Part]) -> Counter[int]:
+    costs: Counter[int] = Counter()
+    for part in parts:
+        for column, size in part.costs:
+            costs[column] += size
+    return costs
+
+
+def few_warnings(warnings: Iterable[str | None]) -> tuple[str, ...]:
+    distinct = [warning for warning in dict.fromkeys(warnings) if warning]
+    if len(distinct) > _MOST_WARNINGS:
+        distinct[_MOST_WARNINGS:] = [f"and {len(distinct) - _MOST_WARNINGS} more warnings"]
+    return tuple(distinct)
+
+
+def refuse_options(selection: Selection, keys: Iterable[str], table: str, kind: str) -> None:
+    default = Selection()
+    for key in keys:
+        if getattr(selection, key) != getattr(default, key):
+            raise UsageError(f'{table} is {kind}, to which "{key}" does not apply; drop it', table)
