@@ -1,0 +1,1 @@
+"""All that touches a mount. But for `mountinfo`, only a worker process may use it."""

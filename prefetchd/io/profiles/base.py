@@ -1,0 +1,101 @@
+"""The profile for a filesystem of which nothing is known. The others refine it."""
+
+import errno
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from ...model import File, Limits
+from ...ranges import Range, Ranges, align, split
+from ...source import Polling
+from ..files import REQUEST_BYTES, Advance, chunks
+from ..mountinfo import MountEntry
+
+
+class Finding(NamedTuple):
+    """Something that `doctor` has to say."""
+
+    level: Literal["problem", "warning", "unknown", "note"]
+    message: str
+    fix: str | None = None
+
+
+class Profile:
+    """Methods that take a file run in the mount's pool, and may raise OSError."""
+
+    kind = "generic"
+    concurrency = 8  # of the 12 requests that FUSE allows by default; the trainer needs some
+    default_block_size = 1 << 20
+    polling = Polling(may_probe=False, directory_times=False)
+    lag_seconds = 60.0  # how much later than its manifest a file may show
+    commit_delay_seconds: float | None = None  # how late a commit from elsewhere shows
+    capacity: int | None = None
+    caches: bool | None = None
+    evidence: str | None = None  # how `missing` knows
+    cheap_evidence = False  # whether it knows without reading the data again
+    direct = False  # O_DIRECT is no safe default: it bypasses NFS's FS-Cache
+
+    def __init__(self, entry: MountEntry, limits: Limits) -> None:
+        self.entry = entry
+        self.block_size = limits.block_size or self.default_block_size
+        # The kernel reads up to two windows past a job's range, in requests that the job then
+        # waits for or that take up the mount's slots.
+        self.pad = 2 * entry.read_ahead_bytes()
+        self.step = REQUEST_BYTES if entry.is_fuse else 1 << 20
+        self.stride = self.step  # the most that `fetch` brings in before it first advances
+
+    def cover(self, file: File, ranges: Ranges) -> Ranges:
+        """What must be cached for reads of `ranges` not to wait for the store."""
+        return align(ranges, self.block_size, file.size, self.pad)
+
+    def footprint(self, file: File, cover: Ranges) -> Ranges:
+        """What the cache holds once `cover` is fetched."""
+        return cover
+
+    def pieces(self, file: File, ranges: Ranges) -> Iterable[Range]:
+        """The fetches that bring in `ranges`. Iterating the result does not block."""
+        return split(ranges, max(self.block_size, 8 << 20))
+
+    def fetch(self, file: File, piece: Range, advance: Advance, again: bool) -> None:
+        """Calls `advance` with each part as it arrives. `again`: it may be in the page cache."""
+        if again and self.entry.is_fuse and not self.direct:
+            # Pages that the kernel kept would hide from the mount that we want them.
+            try:
+                return self._stream(file, piece, advance, direct=True)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+        return self._stream(file, piece, advance, self.direct)
+
+    def _stream(self, file: File, piece: Range, advance: Advance, direct: bool) -> None:
+        for span, _ in chunks(file, piece, direct, self.step):
+            advance(span)
+
+    def read(self, file: File, span: Range) -> bytes:
+        """Metadata, for the planner."""
+        return b"".join([data for _, data in chunks(file, span, self.direct, self.step)])
+
+    def missing(self, file: File, ranges: Ranges, was_read: bool) -> Ranges | None:
+        """The part of `ranges` that the cache lacks, or None if there is no telling.
+
+        Before `ranges` was read, only an answer that costs less than fetching is of use.
+        """
+        return None
+
+    def renew(self, file: File, ranges: Ranges) -> None:
+        """Counts as a use of `ranges`, so that the cache evicts other things first."""
+
+    def evictions(self) -> int | None:
+        """A number that changes when the cache evicts anything."""
+        return None
+
+    def findings(self) -> list[Finding]:
+        what = f"{self.entry.type} is not a filesystem that prefetchd knows"
+        fix = "if it has no cache of its own, put `prefetchd mount` over it"
+        return [Finding("unknown", f'{what}, so "warm" can only mean "was read"', fix)]
+
+    def refusal(self) -> str | None:
+        """Why warming is of no use here, if that is known."""
+        if self.caches is not False:
+            return None
+        problem = next(finding for finding in self.findings() if finding.level == "problem")
+        return f"{self.entry.point}: {problem.message}; {problem.fix}"

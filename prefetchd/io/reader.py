@@ -1,0 +1,159 @@
+"""The `Source` through which one table is watched and planned."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from ..errors import CorruptError, UnreachableError, from_os_error
+from ..model import File, FilePlan
+from ..source import Polling, is_under
+from .files import fresh_signature
+from .mounts import Mount, Mounts
+from .pool import Batch, Lane, current_batch
+
+T = TypeVar("T")
+MAX_WALKED_FILES = 5_000_000
+# Threads only fight over the interpreter when each file takes less than this.
+_QUICK_TASK_SECONDS = 0.0004
+
+
+class Reader:
+    def __init__(
+        self, mounts: Mounts, table: str, lane: Lane, bases: Sequence[str] | None = None
+    ) -> None:
+        """With `bases`, reads only on the table's mount, on configured mounts and in `bases`."""
+        self.lane = lane
+        self._mounts = mounts
+        self._table = table
+        self._bases = bases
+        self._places: dict[str, tuple[str, Mount]] = {}
+
+    def forget_places(self) -> None:
+        """Symbolic links and mounts may have moved."""
+        self._places = {}
+
+    def place(self, directory: str) -> tuple[str, Mount]:
+        """The real path of `directory`, and its mount."""
+        found = self._places.get(directory)
+        if found is None or not found[1].alive:
+            real = os.path.realpath(directory)
+            self._check_allowed(directory, real)
+            found = self._places[directory] = real, self._mounts.holding(real)
+        return found
+
+    def mount_of(self, path: str) -> Mount:
+        return self.place(path.rpartition("/")[0] or "/")[1]
+
+    def _check_allowed(self, path: str, real: str) -> None:
+        if self._bases is None or path == self._table:
+            return
+        table, home = self.place(self._table)
+        if (
+            is_under(real, table)
+            or self._mounts.entry(real) == home.entry
+            or self._mounts.configured(real)
+            or any(is_under(real, os.path.realpath(base)) for base in self._bases)
+        ):
+            return
+        raise UnreachableError(
+            f"{self._table} refers to {real}, which is on another mount; "
+            "to allow that, list it under [mounts] or in map_bases",
+            path,
+        )
+
+    def stat(self, path: str) -> File:
+        directory, _, name = path.rpartition("/")
+        real = f"{self.place(directory or '/')[0].rstrip('/')}/{name}"
+        try:
+            found = os.lstat(real)
+            if stat.S_ISLNK(found.st_mode):
+                real = os.path.realpath(real, strict=True)
+                self._check_allowed(path, real)
+                found = os.lstat(real)
+        except OSError as error:
+            raise from_os_error(error, path) from None
+        self.lane.alive()
+        if not stat.S_ISREG(found.st_mode):
+            raise CorruptError(f"{path}: not a regular file", path)
+        return File(path, found.st_size, found.st_mtime_ns, path if real == path else real)
+
+    def signature(self, path: str) -> object | None:
+        if not path.startswith(self._table + "/"):
+            self._check_allowed(path, os.path.realpath(path))
+        return self._unless_absent(fresh_signature, path)
+
+    def names(self, directory: str) -> list[str] | None:
+        return self._unless_absent(os.listdir, directory)
+
+    def _unless_absent(self, call: Callable[[str], T], path: str) -> T | None:
+        try:
+            return call(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise from_os_error(error, path) from None
+
+    def walk(self, directory: str) -> list[File]:
+        files: list[File] = []
+        todo = [directory]
+        while todo:
+            self.place(parent := todo.pop())
+            try:
+                with os.scandir(parent) as entries:
+                    for entry in sorted(entries, key=lambda entry: entry.name):
+                        if entry.is_dir(follow_symlinks=False):
+                            todo.append(entry.path)
+                        else:
+                            files.append(self.stat(entry.path))
+            except OSError as error:
+                raise from_os_error(error, parent) from None
+            if len(files) > MAX_WALKED_FILES:
+                problem = f"over {MAX_WALKED_FILES} files, which is the limit"
+                raise CorruptError(f"{directory}: {problem}", directory)
+        return files
+
+    def polling(self, directory: str) -> Polling:
+        return self.place(directory)[1].profile.polling
+
+    def read(self, file: File, start: int, stop: int) -> bytes:
+        if current_batch() is None:
+            results: list[bytes] = []
+            self.each(lambda _: results.append(self.read(file, start, stop)), [file.real_path], str)
+            return results[0]
+        try:
+            return self._read(self.mount_of(file.real_path), file, start, stop)
+        except OSError as error:
+            raise from_os_error(error, file.path) from None
+
+    def _read(self, mount: Mount, file: File, start: int, stop: int) -> bytes:
+        return mount.profile.read(file, (start, stop))
+
+    def each(self, work: Callable[[T], None], items: Sequence[T], path: Callable[[T], str]) -> None:
+        by_mount: dict[Mount, list[T]] = {}
+        for item in items:
+            try:
+                mount = self.mount_of(path(item))
+            except UnreachableError:
+                mount = self.place(self._table)[1]  # `work` will meet the same error
+            by_mount.setdefault(mount, []).append(item)
+        local = all(mount.entry.is_local for mount in by_mount)
+        batch = Batch(self.lane, width=1 if local else 1024, planning=True)
+        for mount, own in by_mount.items():
+            batch.add(mount.pool, (partial(work, item) for item in own))
+        self._widen_if_slow(batch)
+        batch.wait()
+
+    def _widen_if_slow(self, batch: Batch) -> None:
+        window, before = 0.02, 0
+        while batch.width == 1 and not batch.done_within(window):
+            if batch.finished - before < window / _QUICK_TASK_SECONDS:
+                batch.widen(1024)
+            before = batch.finished
+
+    def expect(self, size: int) -> None:
+        pass
+
+    def planned(self, plans: Iterable[FilePlan]) -> None:
+        pass
