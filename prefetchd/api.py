@@ -1,0 +1,86 @@
+"""Planning, warming and waiting from plain synchronous code, such as a training script."""
+
+import os
+import warnings
+from typing import Any
+
+from .control import client
+from .errors import PrefetchError, UnverifiedError
+from .model import FilePlan, Limits, Plan, Policy, TableStatus
+from .options import LIMITS, absolute_path, integer, parse_limits, parse_selection, text
+from .units import parse_duration
+from .worker.messages import Query, Setup, Wait
+from .worker.oneshot import ask_worker
+
+__all__ = ["FilePlan", "Plan", "PrefetchError", "TableStatus", "plan_table", "wait", "warm"]
+
+StrPath = str | os.PathLike[str]
+Duration = float | str | None
+
+
+def _seconds(duration: Duration) -> float | None:
+    return parse_duration(duration) if isinstance(duration, str) else duration
+
+
+def _request(table: StrPath, options: dict[str, Any]) -> tuple[Policy, Limits]:
+    limits = parse_limits({key: options.pop(key) for key in LIMITS if key in options})
+    path = absolute_path(table)
+    return Policy(path, path, parse_selection(options), literal=True), limits
+
+
+def _checked(status: TableStatus, require_verified: bool) -> TableStatus:
+    if not status.verified:
+        if require_verified:
+            raise UnverifiedError(client.unverified(status.path), status.path)
+        warnings.warn(client.unverified(status.path), RuntimeWarning, stacklevel=3)
+    return status
+
+
+def plan_table(
+    table: StrPath, columns: Any = None, *, timeout: Duration = None, **options: Any
+) -> Plan:
+    """The bytes that reading `columns` of `table` needs. `options` are a policy's keys."""
+    policy, limits = _request(table, {"columns": columns, **options})
+    setup = Setup(limits, {"/": limits})
+    plan: Plan = ask_worker(setup, Query(0, "plan", policy), _seconds(timeout))[0]
+    if plan.unreachable:
+        raise plan.unreachable
+    return plan
+
+
+def warm(
+    table: StrPath,
+    columns: Any = None,
+    *,
+    timeout: Duration = None,
+    require_verified: bool = False,
+    **options: Any,
+) -> TableStatus:
+    """Warms `columns` of `table` once. `options` are a policy's keys and a mount's limits."""
+    policy, limits = _request(table, {"columns": columns, **options})
+    setup = Setup(limits, {"/": limits}, (policy,))
+    return _checked(ask_worker(setup, Wait(0, policy.name), _seconds(timeout))[0], require_verified)
+
+
+def wait(
+    name: StrPath,
+    *,
+    version: int | None = None,
+    timeout: Duration = None,
+    hold: str | None = None,
+    ttl: Duration = None,
+    require_verified: bool = False,
+    socket: StrPath | None = None,
+) -> int:
+    """Returns once the daemon has the table warm, with the version for the job to open."""
+    request = {
+        "command": "wait",
+        **client.naming(text(name)),
+        "version": None if version is None else integer(0)(version),
+        "hold": hold,
+        "ttl": _seconds(ttl),
+        "single": True,
+    }
+    reply = client.call(os.fspath(socket or ""), request, _seconds(timeout))
+    statuses = [_checked(TableStatus.from_json(t), require_verified) for t in reply["tables"]]
+    return min(status.warm_version or 0 for status in statuses)

@@ -1,0 +1,50 @@
+"""Flags that several commands have."""
+
+from __future__ import annotations
+
+import argparse
+
+from ..errors import UsageError
+from ..units import parse_duration
+
+
+def duration(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def version_number(text: str) -> int:
+    if not (text.isascii() and text.strip().isdigit() and len(text) < 20):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a version number')
+    return int(text)
+
+
+def add_socket(parser: argparse.ArgumentParser) -> None:
+    default = "$PREFETCHD_SOCKET, else /run/prefetchd/control.sock"
+    parser.add_argument("--socket", metavar="PATH", help=f"the daemon's socket ({default})")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_timeout(parser: argparse.ArgumentParser, default: float | None = None) -> None:
+    meaning = "give up after this long, such as 10m"
+    parser.add_argument("--timeout", type=duration, default=default, metavar="T", help=meaning)
+
+
+def add_ttl(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ttl", type=duration, metavar="T", help="when the hold expires (24h)")
+
+
+def add_outcome(parser: argparse.ArgumentParser) -> None:
+    add_timeout(parser)
+    add_json(parser)
+    parser.add_argument(
+        "--best-effort", action="store_true", help="exit 0 with a warning unless misused"
+    )
+    parser.add_argument(
+        "--require-verified", action="store_true", help="exit 1 without evidence of warmth"
+    )

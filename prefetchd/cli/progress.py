@@ -1,0 +1,79 @@
+"""Shows a warm in progress on stderr: a bar on a terminal, plain lines elsewhere."""
+
+from __future__ import annotations
+
+import sys
+import time
+
+from ..units import format_duration, format_size, printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_BAR_AFTER_SECONDS = 0.2
+_FIRST_LINE_SECONDS = 1.0
+_LONGEST_LINE_SECONDS = 30.0
+
+
+def describe(tables: list[dict[str, Any]]) -> str:
+    """Such as "1.0 GiB of 4.0 GiB, 200.0 MiB/s, 15s left"."""
+    done, planned, rate = (
+        sum(table[key] or 0 for table in tables)
+        for key in ("done_bytes", "planned_bytes", "bytes_per_second")
+    )
+    text = f"{format_size(done)} of {format_size(planned)}"
+    if rate:
+        text += f", {format_size(rate)}/s, {format_duration((planned - done) / rate)} left"
+    return text
+
+
+class Progress:
+    def __init__(self, tables: list[dict[str, Any]]) -> None:
+        self.tables = tables  # as last shown
+        self._terminal = sys.stderr.isatty()
+        self._pause = _BAR_AFTER_SECONDS if self._terminal else _FIRST_LINE_SECONDS
+        self._due_at = time.monotonic() + self._pause
+        self._bar: Any = None
+        self._said = ""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def show(self, tables: list[dict[str, Any]]) -> None:
+        self.tables = tables or self.tables
+        behind = next((table for table in tables if table["state"] != "warm"), None)
+        if behind is None or time.monotonic() < self._due_at:
+            return
+        error = behind["error"]
+        text = printable(error["message"]) if error else describe(tables)
+        if self._terminal:
+            self._draw(behind["state"], text)
+        elif (line := f"prefetchd: {behind['state']}: {text}") != self._said:
+            print(line, file=sys.stderr, flush=True)
+            self._said, self._pause = line, min(self._pause * 1.5, _LONGEST_LINE_SECONDS)
+            self._due_at = time.monotonic() + self._pause
+
+    def _draw(self, state: str, text: str) -> None:
+        if self._bar is None:
+            from rich import console, progress
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(bar_width=24),
+                progress.TextColumn("{task.fields[text]}", markup=False),
+                console=console.Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._bar.add_task(state, text=text)
+            self._bar.start()
+        done, planned = (
+            sum(t[key] for t in self.tables) for key in ("done_bytes", "planned_bytes")
+        )
+        task = self._bar.task_ids[0]
+        self._bar.update(task, description=state, completed=done, total=planned or None, text=text)

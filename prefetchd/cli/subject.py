@@ -1,0 +1,77 @@
+"""The table, selection and limits that `plan`, `warm` and `verify` are given."""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from .. import options
+from ..errors import UsageError, suggestion
+from ..model import Limits, Policy
+from ..worker.messages import Setup
+
+_SPELLINGS = {"blobs": "--no-blobs", "map_bases": "--map-base"}
+_NAME_LISTS = ("columns", "exclude_columns")
+
+
+def _flag(key: str) -> str:
+    return _SPELLINGS.get(key, f"--{key.replace('_', '-')}")
+
+
+def add_subject(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("table", metavar="TABLE", help="a path, or with --config a policy's name")
+    parser.add_argument("--config", metavar="FILE", help="take the selection and limits from here")
+    for title, known in (("selection", options.SELECTION), ("limits", options.LIMITS)):
+        group = parser.add_argument_group(title)
+        for key, option in known.items():
+            how: dict[str, Any] = {"metavar": option.metavar}
+            if option.metavar is None:
+                how = {"action": "store_false" if key == "blobs" else "store_true", "default": None}
+            elif key in (*_NAME_LISTS, "map_bases"):
+                how["action"] = "append"
+            if key != "refresh":  # only the daemon's
+                flags = ["-c", _flag(key)] if key == "columns" else [_flag(key)]
+                group.add_argument(*flags, dest=key, help=option.help, **how)
+
+
+def read_subject(args: argparse.Namespace) -> tuple[Policy, Setup]:
+    given = {key: value for key, value in vars(args).items() if value is not None}
+    for key in given.keys() & _NAME_LISTS:
+        given[key] = [name for text in given[key] for name in options.split_names(text)]
+    chosen = {key: given[key] for key in options.SELECTION if key in given}
+    limited = {key: given[key] for key in options.LIMITS if key in given}
+    overrides = options.parse_values(limited, options.parsers_of(options.LIMITS), _flag)
+    if args.config is None:
+        path = options.absolute_path(args.table)
+        policy = Policy(path, path, options.parse_selection(chosen, _flag), literal=True)
+        limits = Limits(**overrides)
+        return policy, Setup(limits, {"/": limits})
+    return _from_config(args.config, args.table, chosen, overrides)
+
+
+def _from_config(
+    file: str, name: str, chosen: dict[str, Any], overrides: dict[str, Any]
+) -> tuple[Policy, Setup]:
+    from ..config import load_config
+    from ..io.mountinfo import MountTable
+    from ..watch.discovery import matches
+
+    config, path = load_config(file), options.absolute_path(name)
+    policies = [policy for policy in config.policies if policy.name == name] or [
+        replace(policy, path=path, literal=True)
+        for policy in config.policies
+        if matches(path, policy.path)
+    ]
+    names = [policy.name for policy in policies or config.policies]
+    if not policies:
+        raise UsageError(f'{file} has no policy for "{name}"; {suggestion(name, names)}')
+    if len(policies) > 1:
+        raise UsageError(f"several policies match {path}; name one of {', '.join(names)}")
+    if others := chosen.keys() - {"version"}:
+        raise UsageError(f"with --config the policy selects; drop {_flag(min(others))}")
+    policy = policies[0]
+    if chosen:
+        version = options.parse_selection(chosen, _flag).version
+        policy = replace(policy, selection=replace(policy.selection, tag=None, version=version))
+    mount = MountTable().innermost(policy.path, config.mounts) or "/"
+    limits = replace(config.mounts.get(mount, Limits()), **overrides)
+    return policy, Setup(limits, {**config.mounts, mount: limits})

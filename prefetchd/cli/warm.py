@@ -1,0 +1,65 @@
+"""`prefetchd warm` and `prefetchd verify`."""
+
+import argparse
+from typing import Any, Literal
+
+from ..errors import PrefetchError, UsageError
+from ..model import TableStatus
+from ..units import format_size, printable
+from ..worker.messages import Wait
+from ..worker.oneshot import ask_worker
+from .flags import add_outcome
+from .output import conclude, failed, print_json
+from .progress import Progress
+from .subject import add_subject, read_subject
+
+
+def configure_warm(parser: argparse.ArgumentParser) -> None:
+    add_subject(parser)
+    add_outcome(parser)
+
+
+configure_verify = configure_warm
+
+
+def warm(args: argparse.Namespace) -> None:
+    _once(args, "warm")
+
+
+def verify(args: argparse.Namespace) -> None:
+    _once(args, "verify")
+
+
+def _once(args: argparse.Namespace, mode: Literal["warm", "verify"]) -> None:
+    policy, setup = read_subject(args)
+    progress = Progress([TableStatus(policy.name, policy.path).to_json()])
+    try:
+        with progress:
+            statuses = ask_worker(
+                setup._replace(policies=(policy,), mode=mode),
+                Wait(0, policy.name),
+                args.timeout,
+                lambda statuses: progress.show([status.to_json() for status in statuses]),
+            )
+        progress.tables = [status.to_json() for status in statuses]
+        conclude(progress.tables, args.require_verified)
+    except PrefetchError as error:
+        for table in progress.tables if args.json and not isinstance(error, UsageError) else ():
+            print_json(failed(table, error))
+        raise
+    for table in progress.tables:
+        if args.json:
+            print_json(table)
+        else:
+            print(printable(_summary(table, mode)))
+
+
+def _summary(table: dict[str, Any], mode: str) -> str:
+    evidence = "verified" if table["verified"] else "not verified"
+    size, missing = format_size(table["planned_bytes"]), table["missing_bytes"]
+    line = f"{table['path']}: version {table['warm_version']} is warm ({size}, {evidence})"
+    if mode == "warm":
+        return line
+    if missing is None:
+        return f"{line}; this mount does not tell what was missing, so all was read again"
+    return f"{line}; {format_size(missing) if missing else 'nothing'} was missing"

@@ -1,0 +1,1 @@
+"""How the daemon is spoken to: its socket, its metrics and systemd."""

@@ -1,0 +1,177 @@
+"""Deals the config's policies to one worker for each mount, and gathers what they report."""
+
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+import trio
+
+from ..config import Config
+from ..errors import StalledError, UsageError, suggestion
+from ..io.mountinfo import MountTable
+from ..model import Limits, Policy, TableStatus
+from ..watch.discovery import is_glob, matches
+from ..worker.messages import Answer, Count, Key, Setup, Wait
+from .holds import Hold
+from .journal import Journal
+from .supervisor import Supervisor
+
+
+class Target(NamedTuple):
+    """What a client named: all the tables of a policy, or one."""
+
+    policy: Policy
+    path: str | None = None
+
+
+def covers(policy: Policy, path: str) -> bool:
+    return path == policy.path or (is_glob(policy) and matches(path, policy.path))
+
+
+class Fleet:
+    def __init__(self, nursery: trio.Nursery, config: Config) -> None:
+        self._nursery = nursery
+        self.config = config
+        self.paused = False
+        self.on_count: Callable[[Count], None] = lambda _: None
+        self._holds: Sequence[Hold] = ()
+        self._table = MountTable()
+        self._journal = Journal()
+        self._supervisors: dict[str, Supervisor] = {}  # by mount
+        self._by_policy: dict[str, Supervisor] = {}
+        self._ids = itertools.count()
+        self._answers: dict[int, Answer] = {}
+        self._news = trio.Event()
+
+    def follow_mounts(self) -> None:
+        if self._table.refresh():
+            self.apply(self._holds)
+
+    def apply(self, holds: Sequence[Hold]) -> None:
+        """Makes the workers do what the config, the mount table and `holds` now call for."""
+        self._holds, config, table = holds, self.config, self._table
+        groups: dict[str, list[Policy]] = {}
+        for policy in config.policies:
+            listed = table.innermost(policy.path, config.mounts)
+            mount = listed or table.holding(table.resolve_locally(policy.path)).point
+            groups.setdefault(mount, []).append(policy)
+        for mount in self._supervisors.keys() - groups.keys():
+            self._supervisors.pop(mount).stop()
+        self._by_policy = {}
+        for mount, policies in groups.items():
+            if mount not in self._supervisors:
+                new = Supervisor(
+                    mount, self._journal.note, lambda c: self.on_count(c), self._answered
+                )
+                self._supervisors[mount] = new
+                self._nursery.start_soon(new.run)
+            supervisor, named = self._supervisors[mount], {p.name: p for p in policies}
+            self._by_policy |= dict.fromkeys(named, supervisor)
+            own = (h.key for h in holds if h.name in named and covers(named[h.name], h.path))
+            setup = Setup(
+                config.mounts.get(mount, Limits()),
+                config.mounts,
+                tuple(policies),
+                tuple(dict.fromkeys(own)),
+                "follow",
+                config.daemon.poll,
+                config.daemon.jitter,
+                self.paused,
+            )
+            supervisor.configure(setup, table.holding(table.resolve_locally(mount)))
+        self._announce()
+
+    def find(self, name: str, path: str) -> list[Target]:
+        """The policy called `name`, or else each one that watches the table at `path`."""
+        policies, resolve = self.config.policies, self._table.resolve_locally
+        if named := [Target(policy) for policy in policies if policy.name == name]:
+            return named
+        real, targets = resolve(path), []
+        for policy in policies:
+            if path == policy.path or real == resolve(policy.path):
+                targets.append(Target(policy))
+            elif covers(policy, path):
+                targets.append(Target(policy, path))
+            elif is_glob(policy):
+                listed = (status.path for status in self.statuses([Target(policy)]))
+                targets += [Target(policy, own) for own in listed if resolve(own) == real]
+        if not targets:
+            names = [policy.name for policy in policies]
+            raise UsageError(f'the daemon watches no "{name[:200]}"; {suggestion(name, names)}')
+        return targets
+
+    def statuses(self, targets: Sequence[Target] | None = None) -> list[TableStatus]:
+        followed: dict[str, list[Key]] = {}
+        for supervisor in self._supervisors.values():
+            for key in supervisor.statuses:
+                if key.pin is None and self._by_policy.get(key.name) is supervisor:
+                    followed.setdefault(key.name, []).append(key)
+        found: list[TableStatus] = []
+        for policy, path in targets or map(Target, self.config.policies):
+            keys = [k for k in followed.get(policy.name, ()) if covers(policy, k.path)]
+            keys = [key for key in keys if path in (None, key.path)]
+            found += map(self.status, sorted(keys) or [Key(policy.name, path or policy.path)])
+        return found
+
+    def status(self, key: Key) -> TableStatus:
+        supervisor = self._by_policy.get(key.name)
+        status = TableStatus(key.name, key.path)
+        if supervisor and (error := supervisor.trouble):
+            stalled = isinstance(error, StalledError)
+            return status._replace(state="stalled" if stalled else "failed", error=error)
+        status = supervisor.statuses.get(key, status) if supervisor else status
+        pausable = self.paused and status.state in ("warm", "warming")
+        return status._replace(state="paused", seconds_left=None) if pausable else status
+
+    async def wait(
+        self,
+        targets: Sequence[Target],
+        version: int | None,
+        held: bool,
+        progress: Callable[[], Awaitable[None]],
+        finish: Callable[[list[TableStatus]], None],
+    ) -> list[TableStatus]:
+        """Calls `finish` while the version is still pinned, so that a hold can take over."""
+        waits = [Wait(next(self._ids), t.policy.name, t.path, version, held) for t in targets]
+        asked: dict[Wait, Supervisor] = {}
+        report_at = trio.current_time() + 0.1
+        try:
+            while True:
+                self.follow_mounts()
+                self._route(waits, asked)
+                answers = [self._answers[wait.id] for wait in waits if wait.id in self._answers]
+                if error := next((answer.error for answer in answers if answer.error), None):
+                    raise error
+                if len(answers) == len(waits):
+                    statuses = [status for answer in answers for status in answer.value]
+                    finish(statuses)
+                    return statuses
+                with trio.move_on_at(report_at):
+                    await self._news.wait()
+                if trio.current_time() >= report_at:
+                    await progress()
+                    report_at = trio.current_time() + 0.5
+        finally:
+            for wait, supervisor in asked.items():
+                supervisor.forget_wait(wait.id)
+                self._answers.pop(wait.id, None)
+
+    def _route(self, waits: Sequence[Wait], asked: dict[Wait, Supervisor]) -> None:
+        """A reload or a new mount may have given a table to another worker."""
+        for wait in waits:
+            if (supervisor := self._by_policy.get(wait.name)) is None:
+                raise UsageError(f'"{wait.name}" is no longer in the daemon\'s config')
+            if asked.get(wait) is not supervisor:
+                if wait in asked:
+                    asked[wait].forget_wait(wait.id)
+                    self._answers.pop(wait.id, None)
+                asked[wait] = supervisor
+                supervisor.start_wait(wait)
+
+    def _answered(self, answer: Answer) -> None:
+        self._answers[answer.id] = answer
+        self._announce()
+
+    def _announce(self) -> None:
+        self._news.set()
+        self._news = trio.Event()

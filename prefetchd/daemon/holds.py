@@ -1,0 +1,135 @@
+"""Versions that running jobs have asked to keep warm. The only thing that the daemon stores."""
+
+import json
+import logging
+import os
+import time
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from ..config import DaemonSettings
+from ..errors import ConfigError, DeniedError, PrefetchError, UsageError
+from ..units import format_duration
+from ..worker.messages import Key, Pin
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+MAX_ID_LENGTH = 256
+_TYPES = (str, int, str, str, int, str | None, int | float)
+
+
+class Hold(NamedTuple):
+    id: str
+    uid: int
+    name: str
+    path: str
+    version: int
+    branch: str | None
+    expires: float  # seconds since 1970
+
+    @property
+    def key(self) -> Key:
+        return Key(self.name, self.path, Pin(self.version, self.branch))
+
+    def to_json(self) -> dict[str, Any]:
+        expires = datetime.fromtimestamp(self.expires, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        return {"id": self.id, "version": self.version, "expires": expires, "uid": self.uid}
+
+
+class Holds:
+    """A change is on disk before it takes effect."""
+
+    def __init__(self, state_dir: str) -> None:
+        self._path = os.path.join(state_dir, "holds.json")
+        self.all: tuple[Hold, ...] = self._load()
+
+    def checked_ttl(self, id_: str, ttl: float | None, settings: DaemonSettings) -> float:
+        if not 0 < len(id_) <= MAX_ID_LENGTH or not id_.isprintable():
+            raise UsageError(f"a hold's id is 1 to {MAX_ID_LENGTH} printable characters")
+        if ttl is None:
+            return min(settings.hold_ttl, settings.max_hold_ttl)
+        if not 0 < ttl <= settings.max_hold_ttl:
+            longest = format_duration(settings.max_hold_ttl)
+            raise UsageError(f"--ttl must be above 0 and at most {longest} (max_hold_ttl)")
+        return ttl
+
+    def with_added(self, new: list[Hold], settings: DaemonSettings) -> tuple[Hold, ...]:
+        """Taking a hold again, with the same id on the same table, renews or moves it."""
+        replaced = {hold[:4] for hold in new}
+        holds = (*(hold for hold in self.all if hold[:4] not in replaced), *new)
+        limit = settings.max_holds_per_user
+        if len(holds) > len(self.all) and sum(hold.uid == new[0].uid for hold in holds) > limit:
+            raise DeniedError(f"a user may have {limit} holds (max_holds_per_user); release one")
+        return holds
+
+    def add(self, new: list[Hold], settings: DaemonSettings) -> None:
+        self._store(self.with_added(new, settings))
+
+    def release(self, id_: str, uid: int, is_admin: bool) -> int:
+        named = [hold for hold in self.all if hold.id == id_]
+        own = {hold for hold in named if is_admin or hold.uid == uid}
+        if named and not own:
+            raise DeniedError(
+                f'the hold "{id_}" is another user\'s; only they or root may release it'
+            )
+        if own:
+            self._store(tuple(hold for hold in self.all if hold not in own))
+        return len(own)
+
+    def expire(self) -> list[Hold]:
+        """The file is left as it is: expired holds are skipped when it is read."""
+        now = time.time()
+        expired = [hold for hold in self.all if hold.expires <= now]
+        self.all = tuple(hold for hold in self.all if hold.expires > now)
+        return expired
+
+    def _load(self) -> tuple[Hold, ...]:
+        try:
+            with open(self._path, "rb") as file:
+                document = json.load(file)
+            if document["format"] != FORMAT:
+                problem = f"has format {document['format']}, and this prefetchd knows {FORMAT}"
+                raise ConfigError(f"{self._path} {problem}; upgrade, or move it away", self._path)
+            holds = [Hold(*(entry[name] for name in Hold._fields)) for entry in document["holds"]]
+            if not all(all(map(isinstance, hold, _TYPES)) and hold.to_json() for hold in holds):
+                raise ValueError("a field has the wrong type")
+        except (FileNotFoundError, NotADirectoryError):
+            return ()
+        except OSError as error:
+            problem = f"{error.strerror}; set state_dir under [daemon]"
+            raise ConfigError(f"{self._path}: {problem}", self._path) from None
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
+            self._set_aside(error)
+            return ()
+        return tuple(hold for hold in holds if hold.expires > time.time())
+
+    def _set_aside(self, cause: Exception) -> None:
+        aside = f"{self._path}.damaged-{int(time.time())}"
+        try:
+            os.rename(self._path, aside)
+        except OSError as error:
+            problem = f"is damaged and cannot be moved away: {error.strerror}"
+            raise ConfigError(f"{self._path} {problem}", self._path) from None
+        log.error(
+            "%s is damaged (%r); it is kept as %s, and no holds apply", self._path, cause, aside
+        )
+
+    def _store(self, holds: tuple[Hold, ...]) -> None:
+        directory, staged = os.path.dirname(self._path), f"{self._path}.new"
+        try:
+            os.makedirs(directory, exist_ok=True)
+            with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+                json.dump({"format": FORMAT, "holds": [h._asdict() for h in holds]}, file, indent=1)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(staged, self._path)
+            fd = os.open(directory, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            problem = f"cannot store holds in {directory}: {error.strerror}"
+            raise PrefetchError(f"{problem}; set state_dir under [daemon]", directory) from None
+        self.all = holds

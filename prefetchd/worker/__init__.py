@@ -1,0 +1,1 @@
+"""The process that touches a mount, and how others talk to it."""

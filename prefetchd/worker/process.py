@@ -1,0 +1,51 @@
+"""Starts and ends a worker process.
+
+A call into a hung FUSE mount cannot be cancelled and can outlive SIGKILL. So the worker gets none
+of our descriptors but one socket, and nothing ever waits for it without a limit.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+
+from ..errors import PrefetchError
+
+_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_START = "import sys; sys.path.append(sys.argv[1]); from prefetchd.worker.main import main; main()"
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self.socket, theirs = socket.socketpair()
+        # Only for a failure to start: once running, the worker reports through the socket.
+        self._stderr = open(os.memfd_create("prefetchd-worker"), "rb")  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, _HOME],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=self._stderr,
+                cwd="/",
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    def death(self) -> PrefetchError:
+        output = os.pread(self._stderr.fileno(), 1 << 16, 0).decode(errors="replace").strip()
+        cause = f": {output.splitlines()[-1]}" if output else "; was it killed, or out of memory?"
+        return PrefetchError(f"the worker process ended{cause}")
+
+    def end(self) -> None:
+        self._process.kill()
+        self.socket.close()
+        self._stderr.close()
+
+    def is_gone(self, within: float = 0) -> bool:
+        try:
+            self._process.wait(within)
+        except subprocess.TimeoutExpired:
+            return False
+        return True
