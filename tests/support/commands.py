@@ -1,0 +1,115 @@
+"""The installed command, and a running daemon."""
+
+import contextlib
+import json
+import os
+import subprocess
+
+from .mounts import scratch
+from .processes import PREFETCHD, family, running, until
+
+
+def start(*words, env=None, **options):
+    return subprocess.Popen(
+        [PREFETCHD, *map(str, words)],
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
+        env={**os.environ, **(env or {})},
+        cwd="/",
+    )
+
+
+def finish(process, code=0, limit=120):
+    """Checks the exit code, unless `code` is None, and that there is no traceback."""
+    try:
+        stdout, stderr = process.communicate(timeout=limit)
+    finally:
+        process.kill()
+    assert "Traceback" not in stderr, stderr
+    assert code in (None, process.returncode), f"exit {process.returncode}: {stderr}"
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run(*words, code=0, **options):
+    return finish(start(*words, **options), code)
+
+
+def run_json(*words, **options):
+    return json.loads(run(*words, "--json", **options).stdout)
+
+
+def toml(sections):
+    """{"tables.a": {"path": p}} as TOML."""
+    return "".join(
+        f"[{name}]\n"
+        + "".join(
+            f"{k} = {json.dumps(v, default=str, ensure_ascii=False)}\n" for k, v in body.items()
+        )
+        for name, body in sections.items()
+    )
+
+
+class Daemon:
+    def __init__(self, home):
+        self.home = home
+        self.config = home / "prefetchd.toml"
+        self.socket = home / "run" / "control.sock"
+        self.log = home / "log"
+        self.process = None
+
+    def configure(self, sections):
+        settings = {"socket": self.socket, "state_dir": self.home / "state", "poll": "100ms"}
+        self.config.write_text(toml({**sections, "daemon": settings | sections.get("daemon", {})}))
+
+    @contextlib.contextmanager
+    def running(self, *prefix, **options):
+        def answers():
+            return self.socket.exists() and self.run("status", code=None).returncode == 0
+
+        argv = [*prefix, PREFETCHD, "run", "--config", self.config]
+        with running(argv, self.log, answers, cwd="/", **options) as self.process:
+            try:
+                yield self
+            finally:
+                print(self.log.read_text())  # pytest shows it when a test fails
+        assert "Traceback" not in self.log.read_text()
+
+    def run(self, *words, **options):
+        return run(*words, "--socket", self.socket, **options)
+
+    def start(self, *words, **options):
+        return start(*words, "--socket", self.socket, **options)
+
+    def wait(self, name="t", *words):
+        return int(self.run("wait", name, "--timeout", "90s", *words).stdout)
+
+    def tables(self, *name):
+        return json.loads(self.run("status", *name, "--json").stdout)["tables"]
+
+    def status(self, name="t"):
+        (table,) = self.tables(name)
+        return table
+
+    def reaches(self, name="t", **wanted):
+        """The table's status, once it has all these values."""
+
+        def there():
+            seen[:] = [self.status(name)]
+            return wanted.items() <= seen[0].items() and seen[0]
+
+        seen = []
+        try:
+            return until(there)
+        except AssertionError:
+            raise AssertionError(f"{name} never reached {wanted}: {seen}") from None
+
+    def workers(self):
+        return family(self.process.pid)[1:]
+
+
+@contextlib.contextmanager
+def daemon(sections, *prefix, **options):
+    with scratch() as home:
+        instance = Daemon(home)
+        instance.configure(sections)
+        with instance.running(*prefix, **options):
+            yield instance

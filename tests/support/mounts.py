@@ -1,0 +1,177 @@
+"""A WebDAV store on loopback, and real caching FUSE mounts of it."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .processes import (
+    PREFETCHD,
+    clean_environment,
+    family,
+    free_port,
+    program,
+    require,
+    running,
+    send,
+)
+
+
+def mount_line(path):
+    """The mountinfo line of the mount at exactly `path`. Works when it is hung or dead."""
+    escaped = re.sub(r"[ \t\n\\]", lambda match: f"\\{ord(match[0]):03o}", str(path))
+    lines = Path("/proc/self/mountinfo").read_text().splitlines()
+    return next((line for line in reversed(lines) if line.split(" ")[4] == escaped), None)
+
+
+def require_fuse():
+    require(os.access("/dev/fuse", os.R_OK | os.W_OK), "/dev/fuse is not usable")
+    program("fusermount3")
+
+
+def unmount(path):
+    """Detach lazily, which also works on a hung or dead mount."""
+    if mount_line(path):
+        subprocess.run(["fusermount3", "-uz", str(path)], capture_output=True, timeout=30)
+
+
+def drop_page_cache(root):
+    """Evict the files under `root` from the kernel's cache; the mount's own cache stays."""
+    for path in Path(root).rglob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            if path.is_file():
+                fd = os.open(path, os.O_RDONLY)
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+                os.close(fd)
+
+
+@contextlib.contextmanager
+def scratch():
+    """A short path that other users can enter. It is never deleted through a mount."""
+    path = Path(tempfile.mkdtemp(prefix="pfd-")).resolve()
+    path.chmod(0o755)
+    try:
+        yield path
+    finally:
+        if str(path) not in Path("/proc/self/mountinfo").read_text():
+            shutil.rmtree(path, ignore_errors=True)
+
+
+@dataclasses.dataclass
+class Store:
+    port: int
+    directory: Path
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+
+@contextlib.contextmanager
+def store():
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with scratch() as work:
+        port = free_port()
+        (work / "data").mkdir()
+        argv = [program("rclone"), "serve", "webdav", work / "data", "--addr", f"127.0.0.1:{port}"]
+        argv += ["--dir-cache-time", "0", "--buffer-size", "0"]
+        with running(argv, work / "log", listening, env=clean_environment(work)):
+            yield Store(port, work / "data")
+
+
+@dataclasses.dataclass
+class Mount:
+    path: Path
+    cache_dir: Path
+    log: Path
+    process: subprocess.Popen
+
+    def pids(self):
+        """JuiceFS has two processes: a supervisor, then the server that it restarts."""
+        return family(self.process.pid) if self.process.poll() is None else []
+
+    def send_signal(self, number):
+        send(self.pids(), number)
+
+
+@contextlib.contextmanager
+def mounted(command, at=None, cache=None):
+    """Runs `command(mountpoint, cache directory)`. Both are new unless given."""
+    require_fuse()
+    with scratch() as work:
+        point, cache = at or work / "mnt", cache or work / "cache"
+        before = mount_line(point)
+        if not before:
+            point.mkdir(exist_ok=True)
+
+        def answering():
+            return mount_line(point) and os.path.isdir(point)
+
+        try:
+            env = clean_environment(work)
+            with running(command(point, cache), work / "log", answering, env=env) as process:
+                yield Mount(point, cache, work / "log", process)
+        finally:
+            unmount(point)  # after the kill, so that a stopped server cannot block it
+
+
+@contextlib.contextmanager
+def juicefs_volume(endpoint, *options):
+    """Formats a volume with SQLite metadata and yields its metadata URL."""
+    with scratch() as work:
+        url = f"sqlite3://{work}/meta.db"
+        argv = [program("juicefs"), "--no-agent", "format", "--storage", "webdav"]
+        argv += ["--trash-days", "0", "--bucket", f"{endpoint.url}/", *options]
+        argv += [url, f"jfs-{os.urandom(4).hex()}"]
+        done = subprocess.run(argv, env=clean_environment(work), capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        yield url
+
+
+@contextlib.contextmanager
+def juicefs_mount(volume, endpoint, *options, **places):
+    def command(point, cache):
+        argv = [program("juicefs"), "--no-agent", "mount", "--no-usage-report", "--no-syslog"]
+        argv += ["--backup-meta", "0", "--metrics", "127.0.0.1:0", "--log", "/dev/stderr"]
+        argv += ["--bucket", f"{endpoint.url}/", "--cache-dir", cache]
+        return [*argv, "--free-space-ratio", "0.01", *options, volume, point]
+
+    with contextlib.ExitStack() as after, mounted(command, **places) as mount:
+        config = json.loads((mount.path / ".config").read_text())
+        for key in ("CommPath", "StatePath"):  # a killed JuiceFS leaves these behind
+            if config.get(key):
+                after.callback(Path(config[key]).unlink, missing_ok=True)
+        yield mount
+
+
+def rclone_mount(endpoint, *options, **places):
+    """A caching mount. Later options override the first ones."""
+
+    def command(point, cache):
+        argv = [program("rclone"), "mount", ":webdav:", point, "--webdav-url", endpoint.url]
+        argv += ["--cache-dir", cache, "--vfs-cache-mode", "full", "--dir-cache-time", "1s"]
+        return [*argv, *options]
+
+    return mounted(command, **places)
+
+
+def bucket_mount(endpoint, *options):
+    """A mount with no cache that asks the store for 1 MiB at a time."""
+    exact = ["--vfs-read-chunk-size", "1M", "--vfs-read-chunk-size-limit", "1M"]
+    return rclone_mount(endpoint, "--vfs-cache-mode", "off", "--buffer-size", "0", *exact, *options)
+
+
+def builtin_mount(origin, *options, **places):
+    def command(point, cache):
+        return [PREFETCHD, "mount", origin, point, "--cache-dir", cache, *options]
+
+    return mounted(command, **places)

@@ -1,0 +1,101 @@
+"""Starting, finding and ending the processes that a test owns."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+# The environment's own scripts come last, so that a `juicefs` on PATH is preferred.
+SEARCH_PATH = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
+PREFETCHD = str(Path(sys.executable).with_name("prefetchd"))
+
+
+def require(condition, reason):
+    """Skip on a laptop that lacks a prerequisite; fail in CI."""
+    if not condition:
+        if os.environ.get("CI"):
+            pytest.fail(f"CI lacks a prerequisite: {reason}")
+        pytest.skip(reason)
+
+
+def program(name):
+    found = shutil.which(name, path=SEARCH_PATH)
+    require(found, f"{name} is not installed")
+    return found
+
+
+def until(condition, what="the condition", limit=60):
+    """The first true value of `condition()`. The limit only tells blocked from done."""
+    deadline = time.monotonic() + limit
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.03)
+    return value
+
+
+def clean_environment(home):
+    """No credentials, proxies or config files of the user's."""
+    return {"PATH": SEARCH_PATH, "HOME": str(home), "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def family(pid):
+    """A process and its descendants, parents first."""
+    found = [pid]
+    with contextlib.suppress(OSError):
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            with contextlib.suppress(OSError):
+                for child in children.read_text().split():
+                    found += family(int(child))
+    return found
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def send(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+@contextlib.contextmanager
+def running(argv, log, ready, **options):
+    """Runs `argv` from the time `ready()` is true, then kills it and its descendants."""
+    with log.open("ab") as out:
+        process = subprocess.Popen(
+            [str(word) for word in argv],
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=out,
+            **options,
+        )
+
+    def started():
+        assert process.poll() is None, f"{argv[0]} ended:\n{log.read_text()[-2000:]}"
+        return ready()
+
+    try:
+        until(started, f"{argv[0]} to start")
+        yield process
+    finally:
+        if process.poll() is None:
+            send(family(process.pid), signal.SIGKILL)
+        # One that is stuck on a hung mount goes when that mount does.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5)

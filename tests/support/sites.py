@@ -1,0 +1,139 @@
+"""A store, a place to write to it, and a caching mount that reads it through the proxy."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+from . import mounts
+from .processes import until
+from .proxy import proxy
+
+KINDS = ["juicefs", "rclone", "builtin"]
+NARROW = ["id", "label", "score"]
+MIB = 1 << 20
+
+
+def rows(count, start=0, fat_bytes=10_000):
+    """Three narrow columns and a fat one that does not compress."""
+    rng = np.random.default_rng(start)
+    fat = pa.FixedSizeBinaryArray.from_buffers(
+        pa.binary(fat_bytes), count, [None, pa.py_buffer(rng.bytes(count * fat_bytes))]
+    )
+    return pa.table(
+        {
+            "id": np.arange(start, start + count),
+            "fat": fat.cast(pa.binary()),
+            "label": [f"label {number}" for number in rng.integers(0, 10**6, count)],
+            "score": rng.random(count),
+        }
+    )
+
+
+def write(path, fragments=1, start=0, count=100, **options):
+    """Creates or appends to a table. A fragment of 100 rows has 1 MB."""
+    options.setdefault("mode", "append" if Path(path, "_versions").exists() else "create")
+    data = rows(fragments * count, start)
+    return lance.write_dataset(data, path, max_rows_per_file=count, **options)
+
+
+_READ = """
+import hashlib, json, random, sys, lance
+path, columns, reference = json.loads(sys.argv[1])
+print("ready", flush=True)
+table = lance.dataset(path, version=reference)
+picked = random.Random(1).sample(range(table.count_rows()), min(table.count_rows(), 50))
+values = [table.to_table(columns=columns).to_pydict(), table.take(picked, columns).to_pydict()]
+print(table.version, hashlib.sha256(repr(values).encode()).hexdigest())
+"""
+
+
+def start_reader(path, columns=NARROW, reference=None):
+    """A scan and a random take in a new process, which prints the version and a digest."""
+    argv = [sys.executable, "-c", _READ, json.dumps([str(path), columns, reference])]
+    process = subprocess.Popen(argv, stdout=subprocess.PIPE, text=True)
+    assert process.stdout.readline() == "ready\n"
+    return process
+
+
+def reading(process, limit=30):
+    """What a reader printed, or None if it is still blocked."""
+    try:
+        output, _ = process.communicate(timeout=limit)
+    except subprocess.TimeoutExpired:
+        return None
+    assert process.returncode == 0
+    return output
+
+
+class Site:
+    def __init__(self, kind, stack):
+        self.kind, self._stack = kind, stack
+        self.store = stack.enter_context(mounts.store())
+        self.proxy = stack.enter_context(proxy(self.store, latency=0.005))
+        self.home = stack.enter_context(mounts.scratch())
+        self.origin = self.store.directory  # where writers commit
+        if kind == "juicefs":
+            self.volume = stack.enter_context(mounts.juicefs_volume(self.store))
+            writer = mounts.juicefs_mount(self.volume, self.store, "--cache-size", "0")
+            self.origin = stack.enter_context(writer).path
+        elif kind == "builtin":
+            self.bucket = stack.enter_context(mounts.bucket_mount(self.proxy))
+        self.path = self.home / "mnt"
+        self.mount = None
+
+    def mounted(self, *options, **places):
+        if self.kind == "juicefs":
+            return mounts.juicefs_mount(self.volume, self.proxy, *options, **places)
+        if self.kind == "rclone":
+            return mounts.rclone_mount(self.proxy, *options, **places)
+        return mounts.builtin_mount(self.bucket.path, *options, **places)
+
+    def attach(self, *options, **places):
+        """Mounts at `path` until the test ends."""
+        self.mount = self._stack.enter_context(self.mounted(*options, at=self.path, **places))
+        return self
+
+    def shows(self, name):
+        """Waits until the mount lists the same versions of a table as the writer does."""
+
+        def versions(root):
+            return sorted(path.name for path in (root / name).glob("_versions/*.manifest"))
+
+        until(lambda: versions(self.path) == versions(self.origin), f"the mount to show {name}")
+        return self.path / name
+
+    def fetched(self):
+        """Bytes that the store has sent, once it has stopped."""
+        return self.proxy.settle(quiet=0.25).bytes_down
+
+    def assert_warm(self, name, columns=NARROW, reference=None):
+        """A job gets the writer's rows with the page cache dropped and the store frozen."""
+        expected = start_reader(self.origin / name, columns, reference)
+        mounts.drop_page_cache(self.path / name)
+        with self.proxy.frozen(limit=60):
+            reader = start_reader(self.path / name, columns, reference)
+            got = reading(reader)
+        reader.kill()
+        assert got is not None, "the job waited for the store"
+        assert got == reading(expected)
+
+    def cached_blocks(self):
+        """The files that hold the cache's data."""
+        inside = {"juicefs": "*/raw/chunks", "rclone": "vfs", "builtin": "blocks"}[self.kind]
+        return sorted(p for p in self.mount.cache_dir.glob(f"{inside}/**/*") if p.is_file())
+
+
+@contextlib.contextmanager
+def site(kind):
+    with contextlib.ExitStack() as stack:
+        yield Site(kind, stack)
+
+
+def table_bytes(path):
+    return sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file())
