@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from .support import mounts, sites
+from .support import corpus, mounts, sites
 
 
 @pytest.fixture
@@ -40,3 +40,8 @@ def rclone():
 def builtin():
     with sites.site("builtin") as site:
         yield site
+
+
+@pytest.fixture
+def maker(tmp_path):
+    return corpus.Maker(tmp_path.resolve())

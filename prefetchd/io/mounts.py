@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..errors import MountError
+from ..errors import from_os_error
 from ..model import Limits
 from .mountinfo import MountEntry, MountTable
 from .pool import Pool
@@ -64,8 +64,7 @@ class Mounts:
         try:
             profile = profile_for(entry, limits)  # asks the mount, so outside the lock
         except OSError as error:
-            problem = f"{error.strerror}; the mount has died, so mount it again"
-            raise MountError(f"{entry.point}: {problem}", entry.point) from None
+            raise from_os_error(error, entry.point) from None
         concurrency = limits.concurrency or profile.concurrency
         with self._lock:
             pool = Pool(entry.device, concurrency, limits.rate, self._paused)

@@ -15,6 +15,7 @@ import pytest
 # The environment's own scripts come last, so that a `juicefs` on PATH is preferred.
 SEARCH_PATH = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
 PREFETCHD = str(Path(sys.executable).with_name("prefetchd"))
+NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}  # options for subprocess
 
 
 def require(condition, reason):

@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ...model import File, Limits
 from ...ranges import Range, Ranges, align, split
@@ -87,6 +87,10 @@ class Profile:
     def evictions(self) -> int | None:
         """A number that changes when the cache evicts anything."""
         return None
+
+    def statistics(self) -> dict[str, Any]:
+        """The mount's own counters, for `doctor`."""
+        return {}
 
     def findings(self) -> list[Finding]:
         what = f"{self.entry.type} is not a filesystem that prefetchd knows"

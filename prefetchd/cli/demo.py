@@ -1,0 +1,19 @@
+"""`prefetchd demo`."""
+
+import argparse
+import signal
+
+from .mount import require_pyfuse3
+
+
+def configure_demo(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def demo(args: argparse.Namespace) -> None:
+    require_pyfuse3()
+    from ..demo import run_demo
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # so that each of them cleans up
+    run_demo()

@@ -1,0 +1,69 @@
+"""prefetchd's own mount, which says what it holds."""
+
+import json
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from ...model import File, Limits
+from ...mount import attributes
+from ...ranges import Range, Ranges, align, intersect, merge, split
+from ...source import Polling
+from ..files import Advance, touch
+from ..mountinfo import MountEntry
+from .base import Finding, Profile
+
+
+class BuiltIn(Profile):
+    kind = "prefetchd"
+    polling = Polling(may_probe=True, directory_times=False)
+    lag_seconds = 60.0  # its origin may be a bucket mount with a directory cache
+    caches = True
+    evidence = "its own list of blocks"
+    cheap_evidence = True
+    direct = True
+
+    def __init__(self, entry: MountEntry, limits: Limits) -> None:
+        super().__init__(entry, limits)
+        stats = self.statistics()
+        self.stride = self.block_size = stats["block_size"]
+        self.capacity = stats["capacity"]
+        self.commit_delay_seconds = 0.0
+        if stats["request_limit"] > 12:
+            self.concurrency = 16
+
+    def statistics(self) -> dict[str, Any]:
+        return dict(json.loads(os.getxattr(self.entry.point, attributes.STATS)))
+
+    def pieces(self, file: File, ranges: Ranges) -> Iterable[Range]:
+        return split(align(ranges, self.block_size, file.size), self.block_size)
+
+    def fetch(self, file: File, piece: Range, advance: Advance, again: bool) -> None:
+        touch(file, piece[0])
+        advance(piece)
+
+    def missing(self, file: File, ranges: Ranges, was_read: bool) -> Ranges | None:
+        size, absent = self.block_size, []
+        for start, stop in split(align(ranges, size, file.size), size * attributes.MOST_HELD):
+            name = f"{attributes.HELD}.{start // size}.{-((start - stop) // size)}"
+            for at, held in enumerate(os.getxattr(file.real_path, name)):
+                if not held:
+                    absent.append((start + at * size, start + (at + 1) * size))
+        return intersect(ranges, merge(absent))
+
+    def evictions(self) -> int | None:
+        stats = self.statistics()
+        return int(stats["evictions"] + stats["damaged_blocks"])
+
+    def findings(self) -> list[Finding]:
+        found, stats = (
+            [Finding("note", "commits show as soon as its origin shows them")],
+            self.statistics(),
+        )
+        if stats["write_errors"]:
+            message = f"{stats['write_errors']} blocks could not be written to its cache"
+            found.append(Finding("warning", message, "free or repair the cache's disk"))
+        if stats["request_limit"] <= 12:
+            message = "the kernel lets 12 reads wait at once, so many misses can delay hits"
+            found.append(Finding("note", message, "run `prefetchd mount` as root"))
+        return found

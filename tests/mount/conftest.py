@@ -1,0 +1,43 @@
+import json
+import os
+
+import pytest
+
+from ..support import mounts
+
+
+class Rig:
+    """A plain directory, and a place to mount a cache over it as often as a test likes."""
+
+    def __init__(self, home):
+        self.origin, self.point, self.cache = home / "origin", home / "mnt", home / "cache"
+        self.origin.mkdir()
+
+    def mounted(self, *options):
+        return mounts.builtin_mount(self.origin, *options, at=self.point, cache=self.cache)
+
+    def stats(self):
+        return json.loads(os.getxattr(self.point, "user.prefetchd.stats"))
+
+    def held(self, name, count):
+        return list(os.getxattr(self.point / name, f"user.prefetchd.held.0.{count}"))
+
+    def blocks(self):
+        return sorted(path for path in self.cache.glob("blocks/*/*"))
+
+    def put(self, name, size):
+        (self.origin / name).write_bytes(data := os.urandom(size))
+        return data
+
+    def read(self, name, start=0, size=1 << 24):
+        """Past the page cache, so that the server sees it."""
+        fd = os.open(self.point / name, os.O_RDONLY | os.O_DIRECT)
+        try:
+            return os.pread(fd, size, start)
+        finally:
+            os.close(fd)
+
+
+@pytest.fixture
+def rig(home):
+    return Rig(home)

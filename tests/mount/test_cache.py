@@ -1,0 +1,170 @@
+"""What the cache fetches, keeps and refuses."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import signal
+import struct
+import subprocess
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ..support.commands import run, run_json
+from ..support.mounts import mount_line
+from ..support.processes import require, until
+from ..support.sites import MIB, NARROW, reading, start_reader, write
+
+
+def test_a_block_is_fetched_once_however_many_want_it(rig):
+    data = rig.put("f", 3 * MIB)
+    with rig.mounted("--slow-origin", "300ms", "1GB/s"), ThreadPoolExecutor(24) as pool:
+        starts = [MIB + 1000 * number for number in range(24)]
+        got = list(pool.map(lambda start: rig.read("f", start, 10), starts))
+        assert got == [data[start : start + 10] for start in starts]
+        assert rig.stats()["origin_bytes"] == MIB
+        assert rig.held("f", 4) == [0, 1, 0, 0]
+
+
+def test_a_cold_sequential_reader_gets_read_ahead_and_a_warmer_does_not(rig):
+    rig.put("warmer", 20 * MIB), rig.put("reader", 20 * MIB)
+    with rig.mounted():
+        rig.read("warmer", 0, 4 * MIB)
+        with (rig.point / "reader").open("rb", buffering=0) as file:
+            for _ in range(32):
+                file.read(128 << 10)
+        until(lambda: sum(rig.held("reader", 20)) >= 8, "read-ahead")
+        assert sum(rig.held("warmer", 20)) == 4
+
+
+def test_the_cache_and_its_order_of_use_survive_a_restart(rig):
+    data = rig.put("f", 5 * MIB)
+    with rig.mounted("--cache-size", "3.5MiB") as mount:
+        for block in (0, 1, 2, 0):
+            rig.read("f", block * MIB, 1)
+        mount.process.terminate()
+        assert mount.process.wait(10) == 0
+        assert mount_line(rig.point) is None
+    with rig.mounted("--cache-size", "3.5MiB"):
+        rig.read("f", 3 * MIB, 1)
+        assert rig.held("f", 5) == [1, 0, 1, 1, 0]
+        assert rig.read("f", 0, MIB) == data[:MIB]
+        assert rig.stats()["origin_bytes"] == MIB
+        assert sum(block.stat().st_blocks * 512 for block in rig.blocks()) <= 3.5 * MIB
+
+
+def test_format_1_of_the_cache_still_opens(rig):
+    """Built here byte by byte, so that a change of the format cannot go unnoticed."""
+
+    data = rig.put("f", 40_000)
+    found = (rig.origin / "f").stat()
+    identity = ((str(rig.origin), MIB), (b"f",), 40_000, found.st_mtime_ns, found.st_ctime_ns)
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + "-0"
+    seed = zlib.crc32(name.encode())
+    sums = struct.pack("<II", zlib.crc32(data[:32768], seed), zlib.crc32(data[32768:], seed + 1))
+    (rig.cache / "blocks" / name[:2]).mkdir(parents=True)
+    (rig.cache / "blocks" / name[:2] / name).write_bytes(sums + data)
+    (rig.cache / "prefetchd-cache.json").write_text('{"format": 1}')
+    with rig.mounted():
+        assert (rig.read("f"), rig.stats()["origin_bytes"]) == (data, 0)
+
+
+def test_damaged_or_swapped_blocks_are_neither_claimed_nor_served(rig):
+    data = rig.put("f", 5 * MIB)
+    with rig.mounted():
+        rig.read("f")
+        blocks = rig.blocks()
+        os.truncate(blocks[0], 1000)
+        blocks[1].write_bytes(bytes(blocks[1].stat().st_size))
+        shutil.copyfile(blocks[4], blocks[2])
+        assert rig.held("f", 5) == [0, 0, 0, 1, 1]
+        shutil.copy2(blocks[4], blocks[3])  # with its time, so only a read can tell
+        assert rig.read("f") == data
+        assert rig.stats()["origin_bytes"] == 9 * MIB
+
+
+def test_an_open_file_that_is_replaced_never_reads_as_a_mix(rig):
+    old = rig.put("f", 2 * MIB)
+    with rig.mounted(), (rig.point / "f").open("rb", buffering=0) as file:
+        assert file.read(10) == old[:10]
+        new = rig.put("staged", 2 * MIB)
+        (rig.origin / "staged").rename(rig.origin / "f")
+        with pytest.raises(OSError) as failure:
+            os.pread(file.fileno(), 10, MIB + 10)
+        assert failure.value.errno in (errno.ESTALE, errno.EIO)
+        assert os.pread(file.fileno(), 10, MIB // 2) == old[MIB // 2 :][:10]
+        assert (rig.point / "f").read_bytes() == new
+
+
+def test_a_full_cache_disk_reads_through_and_is_not_called_warm(rig, stack):
+    require(os.geteuid() == 0, "mounting a tmpfs needs root")
+    rig.cache.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", rig.cache], check=True)
+    stack.callback(subprocess.run, ["umount", "-l", rig.cache])
+    data = rig.put("f", 6 * MIB)
+    write(rig.origin / "t", count=400)
+    with rig.mounted("--cache-size", "1GiB"):
+        assert (rig.point / "f").read_bytes() == data
+        assert rig.stats()["origin_bytes"] == 6 * MIB and rig.stats()["write_errors"]
+        assert run_json("warm", rig.point / "t", code=1)["error"]["kind"] == "not_cached"
+
+
+def test_a_cache_directory_is_never_shared_or_cleared(rig, home):
+    def refusal(cache, code):
+        return run("mount", rig.origin, home / "second", "--cache-dir", cache, code=code).stderr
+
+    with rig.mounted():
+        assert "in use" in refusal(rig.cache, 5)
+        again = run("mount", rig.origin, rig.point, "--cache-dir", home / "other", code=5)
+        assert "already mounted" in again.stderr
+    (home / "documents").mkdir()
+    (home / "documents" / "thesis.tex").write_text("mine")
+    assert "thesis.tex" in refusal(home / "documents", 2)
+    assert os.listdir(home / "documents") == ["thesis.tex"]
+    (rig.cache / "prefetchd-cache.json").write_text(json.dumps({"format": 99}))
+    assert "format 99" in refusal(rig.cache, 2)
+    assert "outside" in refusal(rig.origin / "cache", 2)
+
+
+def test_a_warm_fetches_exactly_the_planned_blocks(builtin):
+    write(builtin.origin / "t.lance", fragments=3, count=2000)
+    words = (builtin.attach().path / "t.lance", "-c", ",".join(NARROW))
+    result = run_json("warm", *words)
+    expected = 0
+    for file in run_json("plan", *words)["files"]:
+        # With the 256 KiB that the kernel may read past the end of each range.
+        ends = [(start, min(stop + (256 << 10), file["size"])) for start, stop in file["ranges"]]
+        blocks = {b for start, stop in ends for b in range(start // MIB, (stop - 1) // MIB + 1)}
+        expected += sum(min(MIB, file["size"] - block * MIB) for block in blocks)
+    builtin.assert_warm("t.lance")
+    stats = json.loads(os.getxattr(builtin.path, "user.prefetchd.stats"))
+    assert stats["origin_bytes"] == expected == result["cache_bytes"]
+
+
+def test_a_warm_job_goes_on_while_the_origin_hangs(builtin):
+    write(builtin.origin / "t.lance", fragments=3, count=300)
+    (builtin.origin / "cold").write_bytes(os.urandom(40 * MIB))
+    table = builtin.attach().path / "t.lance"
+    run("warm", table, "-c", ",".join(NARROW))
+    expected = reading(start_reader(builtin.origin / "t.lance"))
+    fd = os.open(builtin.path / "cold", os.O_RDONLY | os.O_DIRECT)
+    builtin.bucket.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(8) as pool:
+        try:
+            misses = [pool.submit(os.pread, fd, 1, block * MIB) for block in range(0, 40, 5)]
+
+            def stale_answers():
+                return json.loads(os.getxattr(builtin.path, "user.prefetchd.stats"))[
+                    "stale_answers"
+                ]
+
+            until(lambda: table.stat() and stale_answers(), "the kernel's caches to expire")
+            assert reading(start_reader(table)) == expected
+            assert not any(miss.done() for miss in misses)
+        finally:
+            builtin.bucket.send_signal(signal.SIGCONT)
+    os.close(fd)
+    assert all(len(miss.result()) == 1 for miss in misses)
