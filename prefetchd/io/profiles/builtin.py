@@ -25,15 +25,19 @@ class BuiltIn(Profile):
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         super().__init__(entry, limits)
-        stats = self.statistics()
+        stats = self._stats()
         self.stride = self.block_size = stats["block_size"]
         self.capacity = stats["capacity"]
         self.commit_delay_seconds = 0.0
         if stats["request_limit"] > 12:
             self.concurrency = 16
 
-    def statistics(self) -> dict[str, Any]:
+    def _stats(self) -> dict[str, Any]:
         return dict(json.loads(os.getxattr(self.entry.point, attributes.STATS)))
+
+    def statistics(self) -> dict[str, Any]:
+        stats = self._stats()
+        return {name: stats[name] for name in ("cached_bytes", "hits", "misses", "origin_bytes")}
 
     def pieces(self, file: File, ranges: Ranges) -> Iterable[Range]:
         return split(align(ranges, self.block_size, file.size), self.block_size)
@@ -52,13 +56,13 @@ class BuiltIn(Profile):
         return intersect(ranges, merge(absent))
 
     def evictions(self) -> int | None:
-        stats = self.statistics()
+        stats = self._stats()
         return int(stats["evictions"] + stats["damaged_blocks"])
 
     def findings(self) -> list[Finding]:
         found, stats = (
             [Finding("note", "commits show as soon as its origin shows them")],
-            self.statistics(),
+            self._stats(),
         )
         if stats["write_errors"]:
             message = f"{stats['write_errors']} blocks could not be written to its cache"
