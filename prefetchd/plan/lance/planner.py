@@ -39,6 +39,7 @@ class _Version:
     locations: Locations
     view: _View
     indices: list[Index]
+    testable: bool  # whether pylance can reach the indices, to tell what a filter reads
 
 
 class LancePlanner:
@@ -96,17 +97,20 @@ class LancePlanner:
         locations = Locations(self._source, snapshot.root, manifest, self._selection.map_bases)
         indices = manifest.indices() if self._selection.indices or self._filter else []
         indexed = {id_ for index in indices for id_ in index.field_ids if self._selection.indices}
-        key = (snapshot.root, manifest.fields, manifest.bases, manifest.counts_rows, indexed)
+        key = (snapshot.root, manifest.fields, manifest.bases, manifest.counts_rows, indices)
+        testable = all(locations.is_as_written(index.base_id) for index in indices)
         if self._view is None or self._view.key != key:
-            self._view = self._make_view(key, snapshot, manifest, indexed)
+            self._view = self._make_view(
+                key, snapshot, manifest, indexed, testable and bool(indices)
+            )
         if not self._selection.indices:
             # An index of no field is one of Lance's own, which any use of an index may read.
             tested = self._view.tested_ids
             indices = [i for i in indices if not i.field_ids or not tested.isdisjoint(i.field_ids)]
-        return _Version(snapshot, manifest, locations, self._view, indices)
+        return _Version(snapshot, manifest, locations, self._view, indices, testable)
 
     def _make_view(
-        self, key: object, snapshot: Snapshot, manifest: Manifest, indexed: set[int]
+        self, key: object, snapshot: Snapshot, manifest: Manifest, indexed: set[int], by_index: bool
     ) -> _View:
         selection, schema = self._selection, Schema(manifest.fields, manifest.path)
         selected, warnings = select_leaves(
@@ -119,7 +123,7 @@ class LancePlanner:
         everywhere = [schema.by_id[id_] for id_ in sorted(indexed) if id_ in schema.by_id]
         tested_ids: set[int] = set()
         if self._filter and not manifest.unknown_flags:
-            shape = self._filter.shape(snapshot, schema, selected)
+            shape = self._filter.shape(snapshot, schema, selected, by_index)
             everywhere += shape.everywhere
             tested_ids = {c.id for t in shape.tested for c in (*t.lineage(), *t.family())}
         matching = Projection(schema, [*selected, *everywhere], hidden, selection.blobs)
@@ -150,7 +154,7 @@ class LancePlanner:
         chosen, matched = self._filtered(version, entries)
         if self._filter:
             steps.append(f"{matched} may match the filter")
-            if not all(fragment.as_written for _, fragment in entries):
+            if not (version.testable and all(fragment.as_written for _, fragment in entries)):
                 why = "Lance cannot test the filter on fragments in a mapped base"
                 notes.append(Part(warning=f"{why}; they count as matching"))
         if not steps:
@@ -165,7 +169,7 @@ class LancePlanner:
         self, version: _Version, entries: Sequence[tuple[bytes, Fragment]]
     ) -> tuple[list[Fragment], int]:
         """The fragments, with those that the filter rules out narrowed, and how many it keeps."""
-        if self._filter is None:
+        if self._filter is None or not version.testable:
             return [fragment for _, fragment in entries], len(entries)
         testable = [(raw, fragment) for raw, fragment in entries if fragment.as_written]
         ruled_out = {raw for raw, _ in testable} - self._filter.matching(version.snapshot, testable)

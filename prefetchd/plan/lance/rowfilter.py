@@ -25,11 +25,14 @@ class RowFilter:
         self._source = source
         self._table = table
         self._where = where
+        self._by_index = False
         self._opened: tuple[Snapshot, Any] | None = None
         self._matches: dict[bytes, bool] = {}  # by manifest entry, which any change of rows alters
 
-    def shape(self, snapshot: Snapshot, schema: Schema, projected: Sequence[Column]) -> ScanShape:
-        """Call again when the schema changes: the same words may then mean other columns."""
+    def shape(
+        self, snapshot: Snapshot, schema: Schema, projected: Sequence[Column], indexed: bool
+    ) -> ScanShape:
+        """Call again when the schema or the indices change. `indexed`: Lance may use an index."""
         self._matches.clear()
         names = [
             ".".join(f"`{column.name.replace('`', '``')}`" for column in unit.lineage())
@@ -41,17 +44,29 @@ class RowFilter:
             dataset = self._dataset(snapshot)
             try:
                 with asking_lance():
-                    plans.extend(self._scanner(dataset, c).explain_plan(True) for c in ([], names))
+                    for columns, by_index in (([], False), (names, False), (names, indexed)):
+                        plans.append(self._scanner(dataset, columns, by_index).explain_plan(True))
             except LanceRefusal as error:
                 problem = f'Lance refuses the filter "{self._where}" on {self._table}'
                 raise UsageError(f"{problem}: {error}", self._table) from None
 
         self._source.each(explain, [snapshot.commit.path], str)
-        tested = _read_before_filtering(plans[0], schema)
-        return ScanShape(tested, [*tested, *_read_before_filtering(plans[1], schema)])
+        tested, early, early_by_index = (_read_before_filtering(plan, schema) for plan in plans)
+        self._by_index = not set(early_by_index) <= {*tested, *early}
+        return ScanShape(tested, [*tested, *early])
+
+    def _is_read(self, dataset: Any, fragment_id: int) -> bool:
+        scanner = self._scanner(
+            dataset, [], self._by_index, fragments=[dataset.get_fragment(fragment_id)]
+        )
+        if not self._by_index:
+            return bool(scanner.count_rows())
+        # Where an index answers the whole filter, Lance reads every projected column of every row
+        # that the index does not rule out: all of a newer fragment, and all of a zone.
+        return set(re.findall(r"rows_scanned=([^,\]]+)", scanner.analyze_plan())) != {"0"}
 
     def matching(self, snapshot: Snapshot, entries: Sequence[tuple[bytes, Fragment]]) -> set[bytes]:
-        """Which of these manifest entries hold a matching row."""
+        """Which of these manifest entries the scan reads its projected columns in."""
 
         def evaluate(entry: tuple[bytes, Fragment]) -> None:
             raw, fragment = entry
@@ -60,13 +75,11 @@ class RowFilter:
             dataset = self._dataset(snapshot)
             try:
                 with asking_lance():
-                    fragments = [dataset.get_fragment(fragment.id)]
-                    rows = self._scanner(dataset, [], fragments=fragments).count_rows()
+                    self._matches[raw] = self._is_read(dataset, fragment.id)
             except LanceRefusal as error:
                 problem = f"the filter failed on fragment {fragment.id} of {self._table}: {error}"
                 kind = ReadError if re.search(r"\bIO\b|[Nn]ot found", str(error)) else UsageError
                 raise kind(problem, self._table) from None
-            self._matches[raw] = rows > 0
 
         new = [entry for entry in entries if entry[0] not in self._matches]
         for batch in (new[:1], new[1:]):  # the first opens the table for the rest
@@ -78,12 +91,9 @@ class RowFilter:
         self._opened = None
         self._matches = {raw: self._matches[raw] for raw in entries if raw in self._matches}
 
-    def _scanner(self, dataset: Any, columns: list[str], **options: Any) -> Any:
-        # Without indices: they may lie in a base that pylance cannot reach, and a scan that
-        # uses them reads no more of the data files than this one.
-        return dataset.scanner(
-            columns=columns, filter=self._where, with_row_id=True, use_scalar_index=False, **options
-        )
+    def _scanner(self, dataset: Any, columns: list[str], by_index: bool, **options: Any) -> Any:
+        options |= {"with_row_id": True, "use_scalar_index": by_index}
+        return dataset.scanner(columns=columns, filter=self._where, **options)
 
     def _dataset(self, snapshot: Snapshot) -> Any:
         opened = self._opened
