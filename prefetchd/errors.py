@@ -118,6 +118,10 @@ class CorruptError(BadFileError):
     kind = "corrupt"
 
 
+class UnsupportedError(BadFileError):
+    kind = "unsupported"
+
+
 class UnreachableError(PrefetchError):
     """Part of a table lies where this node cannot, or may not, read."""
 

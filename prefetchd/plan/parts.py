@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..errors import PrefetchError, UsageError
-from ..model import FilePlan, Selection
+from ..errors import CorruptError, PrefetchError, UsageError
+from ..model import File, FilePlan, Selection
 from ..ranges import merge
+from ..source import Source
 
 _MOST_WARNINGS = 20
 
@@ -17,6 +18,15 @@ class Part(NamedTuple):
     warning: str | None = None
     complete: bool = True
     unreachable: PrefetchError | None = None
+
+
+def sized_file(source: Source, path: str, size: int) -> File:
+    """The file at `path`, which its table says has `size` bytes; 0 if it does not say."""
+    file = source.stat(path)
+    if not file.size or file.size != (size or file.size):
+        expected = f", where its table says {size}" if size else ""
+        raise CorruptError(f"{path}: damaged: it has {file.size} bytes{expected}", path)
+    return file
 
 
 def merged_files(parts: Iterable[Part]) -> tuple[FilePlan, ...]:

@@ -4,7 +4,7 @@ from ...errors import CorruptError
 from ...model import File, FilePlan
 from ...ranges import Range, merge, total
 from ...source import Source
-from ..parts import Part
+from ..parts import Part, sized_file
 from . import blobs
 from .footer import Footer
 from .fragments import Need
@@ -14,10 +14,7 @@ from .schema import FileColumns
 
 def plan_file(source: Source, need: Need, locations: Locations, gap: int) -> Part:
     """`gap` is the reader's block size: it takes that much of the tail, and reads through gaps."""
-    file = source.stat(need.path)
-    if not file.size or file.size != (need.size or file.size):
-        expected = f", where the manifest says {need.size}" if need.size else ""
-        raise CorruptError(f"{file.path}: damaged: it has {file.size} bytes{expected}", file.path)
+    file = sized_file(source, need.path, need.size)
     if need.columns is None:
         return Part((FilePlan.whole(file),), warning=need.warning)
     try:
