@@ -126,7 +126,10 @@ class Plan:
             "share": self.share,
             "columns": [{"name": name, "bytes": size} for name, size in self.columns],
             "warnings": list(self.warnings),
-            "files": [{"path": f.path, "size": f.size, "ranges": f.ranges} for f in self.files],
+            "files": [
+                {"path": f.path, "size": f.size, "ranges": list(map(list, f.ranges))}
+                for f in self.files
+            ],
         }
 
 

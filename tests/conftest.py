@@ -1,8 +1,12 @@
 import contextlib
+import os
+import subprocess
 
 import pytest
 
 from .support import corpus, mounts, sites
+from .support.install import install_wheel
+from .support.processes import NOBODY, require
 
 
 @pytest.fixture
@@ -40,6 +44,24 @@ def rclone():
 def builtin():
     with sites.site("builtin") as site:
         yield site
+
+
+@pytest.fixture(scope="session")
+def wheel():
+    """The command of an installed wheel."""
+    with mounts.scratch() as home:
+        yield install_wheel(home)
+
+
+@pytest.fixture
+def as_nobody(wheel):
+    """Options that run the command as a plain user."""
+    require(os.geteuid() == 0, "acting as another user needs root")
+    try:
+        subprocess.run([wheel, "--version"], capture_output=True, check=True, **NOBODY)
+    except (PermissionError, subprocess.CalledProcessError):
+        require(False, "other users cannot run this Python")
+    return {"command": wheel, **NOBODY}
 
 
 @pytest.fixture

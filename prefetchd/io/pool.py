@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .slots import take_slot
 
@@ -28,10 +28,16 @@ class Lane:
     urgent: bool = False  # goes first, and during a pause
     tick: Task = lambda: None  # called while waiting; raises to abandon the wait
     beat: float = 0.0  # when it last made progress, or had a good reason not to
-    running: int = 0
+    calls: dict[int, float] = field(default_factory=dict)  # the same for each running task
 
-    def alive(self) -> None:
-        self.beat = time.monotonic()
+    def alive(self) -> float:
+        self.beat = now = time.monotonic()
+        if (thread := threading.get_ident()) in self.calls:
+            self.calls[thread] = now
+        return now
+
+    def silent_seconds(self, now: float) -> float:
+        return now - min([self.beat, *self.calls.values()])
 
 
 class Batch:
@@ -89,7 +95,7 @@ class Batch:
         """Returns when every task has, or raises the first error."""
         try:
             while not self._quiet.wait(_TICK_SECONDS):
-                if not self.lane.running:  # queued behind others: alive as long as they are
+                if not self.lane.calls:  # queued behind others: alive as long as they are
                     self.lane.beat = max([self.lane.beat, *(pool.beat for pool in self._pools)])
                 self.lane.tick()
         except BaseException:
@@ -138,16 +144,18 @@ class Pool:
         """Called by a task before it fetches `size` bytes. Waits for the rate and for a resume."""
         batch = current_batch()
         assert batch is not None
-        start_at = time.monotonic()
-        if self._rate and size:
+        start_at, cost = time.monotonic(), size / self._rate if self._rate else 0.0
+        if cost:
             with self._changed:
-                start_at = max(self._link_free_at, start_at - 0.05)  # makes up for oversleeping
-                self._link_free_at = start_at + size / self._rate
+                # Paid for in advance. The small credit makes up for oversleeping.
+                start_at = self._link_free_at = max(self._link_free_at, start_at - 0.05) + cost
         while not batch.cancelled:
-            self.beat = batch.lane.beat = now = time.monotonic()
+            self.beat = now = batch.lane.alive()
             if now >= start_at and (batch.lane.urgent or not self.paused):
                 return
             time.sleep(min(start_at - now, _TICK_SECONDS) if now < start_at else _TICK_SECONDS)
+        with self._changed:
+            self._link_free_at -= cost
         raise Cancelled
 
     def _next_batch(self) -> Batch | None:
@@ -179,7 +187,7 @@ class Pool:
                 batch.count(1 if task else -1)
                 if task:
                     batch.running += 1
-                    batch.lane.running += 1
+                    batch.lane.calls[threading.get_ident()] = time.monotonic()
                     self._call_for_help()
                     return batch, task
         return None
@@ -224,6 +232,6 @@ class Pool:
         with self._changed:
             self.beat = batch.lane.beat = time.monotonic()
             batch.running -= 1
-            batch.lane.running -= 1
+            del batch.lane.calls[threading.get_ident()]
             batch.finished += 1
         batch.count(-1)

@@ -10,8 +10,8 @@ FORMAT = 1
 MARKER = "prefetchd-cache.json"
 
 
-def claim(directory: str) -> None:
-    """Holds a lock on `directory` until the process ends."""
+def claim(directory: str) -> int:
+    """Returns a descriptor that keeps other mounts out of `directory` until it is closed."""
     try:
         os.makedirs(directory, mode=0o700, exist_ok=True)
         lock = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
@@ -34,6 +34,7 @@ def claim(directory: str) -> None:
         raise MountError(f"{directory} {problem}", directory) from None
     except OSError as error:
         raise UsageError(f"cannot keep a cache in {directory}: {error.strerror}") from None
+    return lock
 
 
 def _check_format(directory: str) -> None:

@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import mmap
 import os
 import stat
 import threading
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from ..io.mountinfo import MountTable
 
 Path = tuple[bytes, ...]  # names, from the origin's root
 ACL = b"system.posix_acl_access"
@@ -29,6 +32,10 @@ class Origin:
     def __init__(self, root: str, with_acls: bool) -> None:
         self.root = root
         self._with_acls = with_acls
+        # The kernel sends a buffered read to FUSE as small requests in any order, and a bucket
+        # mount starts a download for each jump. On rclone that doubled the bytes fetched.
+        with contextlib.closing(MountTable()) as table:
+            self.direct = table.holding(root).is_fuse
 
     @contextlib.contextmanager
     def _directory(self, path: Path) -> Iterator[int]:
@@ -75,16 +82,31 @@ class Origin:
 
     def read(self, path: Path, expected: os.stat_result, start: int, length: int) -> bytes:
         """Raises ESTALE if the file is no longer the expected one, before or after the read."""
+        if self.direct:
+            try:
+                return self._read(path, expected, start, length, os.O_DIRECT)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self.direct = False
+        return self._read(path, expected, start, length, 0)
+
+    def _read(
+        self, path: Path, expected: os.stat_result, start: int, length: int, flags: int
+    ) -> bytes:
+        flags |= os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with self._directory(path[:-1]) as directory:
-            fd = os.open(path[-1], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+            fd = os.open(path[-1], flags, dir_fd=directory)
         try:
             data = b""
             if same_contents(expected, os.fstat(fd)):
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # nothing past the block
                 while len(data) < length:
-                    if not (more := os.pread(fd, length - len(data), start + len(data))):
-                        break
-                    data += more
+                    # In whole pages of memory, or the kernel would split a direct read in two.
+                    with mmap.mmap(-1, length - len(data)) as buffer:
+                        if not (size := os.preadv(fd, [buffer], start + len(data))):
+                            break
+                        data += buffer[:size]
                 # We keep the block ourselves, and the kernel keeps it again for our readers.
                 os.posix_fadvise(fd, start, length, os.POSIX_FADV_DONTNEED)
             if len(data) < length or not same_contents(expected, os.fstat(fd)):

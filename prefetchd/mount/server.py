@@ -56,13 +56,14 @@ def serve(settings: Settings) -> None:
         problem = f"cannot use {root} as the origin: {error.strerror}"
         raise MountError(f"{problem}; name a directory that this user can read", root) from None
     mountpoint.prepare(point)
-    cachedir.claim(cache_dir)
+    lock = cachedir.claim(cache_dir)
     store = Store(cache_dir, settings.cache_size or 2**63)
     if settings.cache_size is None:
         room = shutil.disk_usage(cache_dir).free + store.used
         store.capacity = max(int(room * _SHARE_OF_DISK), store.used)
     trio.run(_serve, settings, point, origin, top, store)
     store.save_order()
+    os.close(lock)  # now, since a thread stuck in the origin would keep it past our exit
 
 
 def _mount(operations: Operations, point: str, origin: str, allow_other: bool) -> None:

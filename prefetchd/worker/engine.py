@@ -107,7 +107,7 @@ class Engine:
         for answer in filter(None, answers):
             self._send(answer)
         for query, lane in list(self._queries.values()):
-            if now - lane.beat > around.setup.limits.stall_after:
+            if lane.silent_seconds(now) > around.setup.limits.stall_after:
                 self._handle(Answer(query.id, error=self._stall(query.subject.path)))
         return due
 

@@ -115,7 +115,8 @@ class Job:
         """How long the job has been waiting for a mount without a sign of life."""
         if not self.running or (self._around.setup.paused and self._working):
             self._lane.beat = now
-        return now - max(self._lane.beat, self._looker.lane.beat)
+            return 0.0
+        return self._lane.silent_seconds(now)
 
     def status(self) -> TableStatus:
         shown, failure, current = self.standing.shown, self.standing.failure, self._warmer.current
@@ -170,6 +171,7 @@ class Job:
         if self._is_void():
             self._drop_claims()
         before, rejudged, self._rejudged = standing.target, self._rejudged, False
+        self._lane.alive()
         snapshot = self._look()
         standing.cover_tickets()
         if not rejudged and not self._needs_pass(snapshot):

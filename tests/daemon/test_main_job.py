@@ -13,14 +13,10 @@ from ..support.sites import MIB, NARROW, reading, rows, start_reader, table_byte
 BIG = 12800  # rows of a 128 MB fragment, which is far more than any mount's block or over-read
 
 
-def policy(site, **more):
-    return {"tables.t": {"path": site.path / "t.lance", "columns": NARROW, **more}}
-
-
 def test_commits_end_warm_for_a_small_part_of_the_table(site):
     origin = site.origin / "t.lance"
     write(origin, fragments=2, count=BIG)
-    with daemon(policy(site.attach())) as d:
+    with daemon(site.attach().policy()) as d:
         assert d.wait() == 1
         first = site.fetched()
         assert first < 0.25 * table_bytes(origin)
@@ -60,7 +56,7 @@ def test_every_kind_of_commit_ends_warm(site):
         "restore": lambda table: table.checkout_version(3).restore(),
         "cleanup": clean_up,
     }
-    with daemon(policy(site.attach(), columns=[*NARROW, "extra"])) as d:
+    with daemon(site.attach().policy(columns=[*NARROW, "extra"])) as d:
         for name, change in changes.items():
             change(lance.dataset(origin))
             table = lance.dataset(origin)
@@ -74,7 +70,7 @@ def test_a_tag_is_followed_as_it_moves(site):
     write(origin).tags.create("prod", 1)
     for version in range(2, 12):
         write(origin, start=1000 * version, mode="overwrite")
-    with daemon(policy(site.attach(), tag="prod")) as d:
+    with daemon(site.attach().policy(tag="prod")) as d:
         assert d.wait() == 1
         # To a longer number: over WebDAV, rclone tells a changed file by its size alone.
         lance.dataset(origin).tags.update("prod", 10)
@@ -86,7 +82,7 @@ def test_a_tag_is_followed_as_it_moves(site):
 def test_sigterm_ends_the_daemon_and_its_workers_mid_warm(juicefs, mode):
     write(juicefs.origin / "t.lance", fragments=8, count=500)
     juicefs.attach().proxy.set(total_bps=2e6)
-    with daemon(policy(juicefs, columns=["fat"])) as d:
+    with daemon(juicefs.policy(columns=["fat"])) as d:
         until(lambda: d.status()["done_bytes"], "the warm to start")
         juicefs.proxy.set(mode=mode)
         workers = d.workers()

@@ -9,9 +9,9 @@ from .mounts import scratch
 from .processes import PREFETCHD, family, running, until
 
 
-def start(*words, env=None, **options):
+def start(*words, env=None, command=PREFETCHD, **options):
     return subprocess.Popen(
-        [PREFETCHD, *map(str, words)],
+        [command, *map(str, words)],
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
         env={**os.environ, **(env or {})},
         cwd="/",
@@ -61,11 +61,11 @@ class Daemon:
         self.config.write_text(toml({**sections, "daemon": settings | sections.get("daemon", {})}))
 
     @contextlib.contextmanager
-    def running(self, *prefix, **options):
+    def running(self, command=PREFETCHD, **options):
         def answers():
             return self.socket.exists() and self.run("status", code=None).returncode == 0
 
-        argv = [*prefix, PREFETCHD, "run", "--config", self.config]
+        argv = [command, "run", "--config", self.config]
         with running(argv, self.log, answers, cwd="/", **options) as self.process:
             try:
                 yield self
@@ -107,9 +107,10 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def daemon(sections, *prefix, **options):
+def daemon(sections, **options):
     with scratch() as home:
+        os.chown(home, options.get("user", -1), -1)
         instance = Daemon(home)
         instance.configure(sections)
-        with instance.running(*prefix, **options):
+        with instance.running(**options):
             yield instance

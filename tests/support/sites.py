@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -35,10 +36,10 @@ def rows(count, start=0, fat_bytes=10_000):
     )
 
 
-def write(path, fragments=1, start=0, count=100, **options):
+def write(path, fragments=1, start=0, count=100, fat_bytes=10_000, **options):
     """Creates or appends to a table. A fragment of 100 rows has 1 MB."""
     options.setdefault("mode", "append" if Path(path, "_versions").exists() else "create")
-    data = rows(fragments * count, start)
+    data = rows(fragments * count, start, fat_bytes)
     return lance.write_dataset(data, path, max_rows_per_file=count, **options)
 
 
@@ -99,6 +100,10 @@ class Site:
         self.mount = self._stack.enter_context(self.mounted(*options, at=self.path, **places))
         return self
 
+    def policy(self, name="t", **more):
+        """A config's section for the narrow columns of the table NAME.lance."""
+        return {f"tables.{name}": {"path": self.path / f"{name}.lance", "columns": NARROW, **more}}
+
     def shows(self, name):
         """Waits until the mount lists the same versions of a table as the writer does."""
 
@@ -110,7 +115,13 @@ class Site:
 
     def fetched(self):
         """Bytes that the store has sent, once it has stopped."""
-        return self.proxy.settle(quiet=0.25).bytes_down
+        sent = self.proxy.settle(quiet=0.25).bytes_down
+        return self.sent() if self.kind == "builtin" else sent
+
+    def sent(self):
+        if self.kind == "builtin":  # the bucket mount under it wastes a request on each open
+            return json.loads(os.getxattr(self.path, "user.prefetchd.stats"))["origin_bytes"]
+        return self.proxy.counters().bytes_down
 
     def assert_warm(self, name, columns=NARROW, reference=None):
         """A job gets the writer's rows with the page cache dropped and the store frozen."""
@@ -122,6 +133,14 @@ class Site:
         reader.kill()
         assert got is not None, "the job waited for the store"
         assert got == reading(expected)
+
+    def evict(self, every):
+        """Removes every nth of the cache's large files, as the cache might. Returns their size."""
+        victims = [path for path in self.cached_blocks() if path.stat().st_size > MIB][::every]
+        size = sum(path.stat().st_size for path in victims)
+        for path in victims:
+            path.unlink()
+        return size
 
     def cached_blocks(self):
         """The files that hold the cache's data."""

@@ -1,0 +1,111 @@
+"""The ways in which a read of JuiceFS can succeed and leave a block cold."""
+
+import os
+import shutil
+import subprocess
+import threading
+
+import pytest
+
+from ..support import mounts
+from ..support.commands import daemon, run, run_json
+from ..support.processes import require
+from ..support.sites import MIB, write
+
+COLUMNS = "id,label,score"
+
+
+def copy_in_slices(source, target, slice_bytes):
+    """As a writer that pauses would: each flush starts a slice, whose blocks are off the grid."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.lance"))
+    for path in source.glob("data/*"):
+        with path.open("rb") as old, (target / "data" / path.name).open("wb") as new:
+            while data := old.read(slice_bytes):
+                new.write(data)
+                new.flush()
+                os.fsync(new.fileno())
+
+
+@pytest.mark.parametrize("slice_bytes", [17_100_000, 2_900_000], ids=["few", "compacted"])
+def test_blocks_off_the_grid_end_warm(juicefs, home, slice_bytes):
+    """From five slices in a chunk on, the first read makes JuiceFS rewrite them as new blocks."""
+    write(home / "t", fragments=2, count=4000)
+    copy_in_slices(home / "t", juicefs.origin / "t.lance", slice_bytes)
+    assert run_json("warm", juicefs.attach().path / "t.lance", "-c", COLUMNS)["verified"]
+    juicefs.fetched()
+    juicefs.assert_warm("t.lance")
+
+
+def test_on_a_read_only_mount_they_end_warm_but_unverified(juicefs, home):
+    write(home / "t", fragments=2, count=4000)
+    copy_in_slices(home / "t", juicefs.origin / "t.lance", 17_100_000)
+    require(os.geteuid() == 0, "remounting needs root")
+    subprocess.run(["mount", "-io", "remount,bind,ro", juicefs.attach().path], check=True)
+    assert not run_json("warm", juicefs.path / "t.lance", "-c", COLUMNS)["verified"]
+    juicefs.assert_warm("t.lance")
+    assert ".control" in run("doctor", juicefs.path).stdout
+
+
+@pytest.mark.parametrize("user", ["root", "nobody"])
+def test_blocks_that_the_cache_drops_are_fetched_again(juicefs, request, user):
+    options = request.getfixturevalue("as_nobody") if user == "nobody" else {}
+    write(juicefs.origin / "t.lance", fragments=4, count=4000)
+    juicefs.attach("--buffer-size", "32")  # its queue to the disk then holds one block
+    result = run_json("warm", juicefs.path / "t.lance", "--concurrency", 48, **options)
+    assert result["verified"]
+    assert "juicefs_blockcache_drops 0\n" not in (juicefs.path / ".stats").read_text()
+    juicefs.assert_warm("t.lance", None)
+
+
+@pytest.mark.parametrize("user", ["root", "nobody"])
+@pytest.mark.parametrize("option", ["--cache-size=0", "--cache-partial-only"])
+def test_a_mount_that_will_not_cache_is_never_warm(juicefs, request, option, user):
+    options = request.getfixturevalue("as_nobody") if user == "nobody" else {}
+    write(juicefs.origin / "t.lance", count=1000)
+    assert run_json("doctor", juicefs.attach(option).path, **options)["caches"] is False
+    result = run_json("warm", juicefs.path / "t.lance", code=1, **options)
+    assert (result["state"], result["error"]["kind"]) == ("failed", "not_cached")
+
+
+def test_a_cache_smaller_than_its_budget_fails_after_a_few_rounds(juicefs):
+    write(juicefs.origin / "t.lance", fragments=2, count=4000)
+    table = juicefs.attach("--cache-size", "20").path / "t.lance"
+    assert "does not keep" in run("warm", table, "--budget", "1GiB", code=1).stderr
+    assert juicefs.fetched() < 12 * 80e6
+
+
+def test_a_plain_user_verifies_on_roots_mount_beside_a_trainer_that_misses(juicefs, as_nobody):
+    write(juicefs.origin / "t.lance", fragments=4, count=1500)
+    (juicefs.origin / "other").write_bytes(os.urandom(64 * MIB))
+    juicefs.attach("--prefetch", "0")
+    report = run_json("doctor", juicefs.path, **as_nobody)
+    assert report["cache_bytes"] is None and "unknown" in [f["level"] for f in report["findings"]]
+    stop = threading.Event()
+
+    def train():
+        while not stop.is_set():
+            fd = os.open(juicefs.path / "other", os.O_RDONLY | os.O_DIRECT)
+            os.pread(fd, 4096, 9 * MIB)  # never cached, with prefetching off
+            os.close(fd)
+
+    threading.Thread(target=train).start()
+    try:
+        with daemon(juicefs.policy(columns=["fat", "id"]), **as_nobody) as d:
+            assert d.wait("t", "--require-verified") == 1
+        lost = juicefs.evict(every=5)
+        result = run_json("verify", juicefs.path / "t.lance", **as_nobody)
+    finally:
+        stop.set()
+    assert result["verified"] and result["missing_bytes"] >= 0.7 * lost
+    juicefs.assert_warm("t.lance", None)
+
+
+def test_a_volume_with_smaller_blocks(juicefs, as_nobody, stack):
+    juicefs.volume = stack.enter_context(
+        mounts.juicefs_volume(juicefs.store, "--block-size", "512")
+    )
+    juicefs.origin = stack.enter_context(mounts.juicefs_mount(juicefs.volume, juicefs.store)).path
+    write(juicefs.origin / "t.lance", count=3000)
+    result = run_json("warm", juicefs.attach().path / "t.lance", "-c", COLUMNS, **as_nobody)
+    assert result["verified"] and result["cache_bytes"] <= 3 * MIB
+    juicefs.assert_warm("t.lance")
