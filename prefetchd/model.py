@@ -42,6 +42,7 @@ class Limits:
     concurrency: int | None = None
     rate: int | None = None  # bytes a second
     block_size: int | None = None
+    pad: int | None = None
     budget: int | None = None
     stall_after: float = 60.0
     refresh: float = 1800.0

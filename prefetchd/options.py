@@ -167,6 +167,9 @@ LIMITS = {
     "concurrency": Option(integer(1, 1024), "N", "reads at once (default: by kind of mount)"),
     "rate": Option(quantity(parse_rate, "1kB/s"), "SIZE/s", "the most to fetch in a second"),
     "block_size": Option(quantity(parse_size, "4KiB"), "SIZE", "the cache's block, if not known"),
+    "pad": Option(
+        quantity(parse_size, "0B"), "SIZE", "warm this much past each range, for read-ahead"
+    ),
     "budget": Option(quantity(parse_size, "0B"), "SIZE", "the most to keep in the cache"),
     "stall_after": Option(
         quantity(parse_duration, "100ms"), "T", "when a silent mount counts as hung (60s)"

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import sys
 
 from .. import __version__
 from ..errors import PrefetchError, UsageError, suggestion
-from .output import complain
 
 # name: the module, and what it does. The module has `configure_NAME(parser)` and `NAME(args)`.
 _COMMANDS = {
@@ -30,10 +28,10 @@ _COMMANDS = {
 }
 
 
-class _Formatter(argparse.HelpFormatter):
-    def __init__(self, prog: str) -> None:
-        # Finding the terminal's width would import more than all of `status` does.
-        super().__init__(prog, max_help_position=32, width=100)
+def _complain(level: str, message: str) -> None:
+    from .output import complain
+
+    complain(level, message)
 
 
 def _overview() -> str:
@@ -59,9 +57,19 @@ def _dispatch(words: list[str]) -> int:
     if name not in _COMMANDS:
         raise UsageError(f'unknown command "{name}"; {suggestion(name, _COMMANDS)}')
     module_name, summary = _COMMANDS[name]
+    if name in ("plan", "warm", "verify"):
+        from ..worker.process import WorkerProcess
+
+        WorkerProcess.start_early()  # it then does its imports while we do ours
+    import argparse
+
+    def formatter(prog: str) -> argparse.HelpFormatter:
+        # Finding the terminal's width would import more than all of `status` does.
+        return argparse.HelpFormatter(prog, max_help_position=32, width=100)
+
     module = __import__(f"{__name__}.{module_name}", fromlist=["*"])
     parser = argparse.ArgumentParser(
-        f"prefetchd {name}", description=summary, formatter_class=_Formatter, allow_abbrev=False
+        f"prefetchd {name}", description=summary, formatter_class=formatter, allow_abbrev=False
     )
     getattr(module, f"configure_{name}")(parser)
     args = parser.parse_intermixed_args(words[1:])
@@ -70,7 +78,7 @@ def _dispatch(words: list[str]) -> int:
     except PrefetchError as error:
         if not getattr(args, "best_effort", False) or isinstance(error, UsageError):
             raise
-        complain("warning", f"going on although not warm: {error}")
+        _complain("warning", f"going on although not warm: {error}")
     return 0
 
 
@@ -80,7 +88,7 @@ def main() -> int:
         code = _dispatch(sys.argv[1:])
         sys.stdout.flush()
     except PrefetchError as error:
-        complain("error", str(error))
+        _complain("error", str(error))
         return error.exit_code
     except KeyboardInterrupt:
         return 130

@@ -36,7 +36,8 @@ class Mounts:
             for key, mount in list(self._known.items()):
                 new = limits.get(mount.configured_as or "", Limits())
                 reassigned = self._table.innermost(mount.configured_as or mount.entry.point, limits)
-                if new.block_size != mount.limits.block_size or reassigned != mount.configured_as:
+                reshaped = (new.block_size, new.pad) != (mount.limits.block_size, mount.limits.pad)
+                if reshaped or reassigned != mount.configured_as:
                     self._known.pop(key).alive = False
                 mount.limits = new
                 mount.pool.configure(new.concurrency or mount.profile.concurrency, new.rate, paused)

@@ -35,12 +35,12 @@ def _checksums(name: str, first: int, data: memoryview) -> bytes:
     return struct.pack(f"<{len(sums)}I", *sums)
 
 
-def write(path: str, name: str, data: bytes, used_ns: int) -> None:
+def write(path: str, name: str, data: memoryview, used_ns: int) -> None:
     """Appears whole or not at all. Not synced: what a crash tears, the checksums catch."""
     staged = f"{path}.new"
     fd = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
     try:
-        if os.writev(fd, [_checksums(name, 0, memoryview(data)), data]) != file_size(len(data)):
+        if os.writev(fd, [_checksums(name, 0, data), data]) != file_size(len(data)):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         os.utime(fd, ns=(used_ns, SEALED_NS))
         os.rename(staged, path)

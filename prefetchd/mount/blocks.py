@@ -1,12 +1,14 @@
 """Serves reads from the store, and fetches each absent block once however many want it."""
 
 import errno
+import mmap
 import os
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
 import trio
 
+from ..ranges import Range
 from .origin import Origin
 from .store import Store
 from .tree import Node
@@ -15,7 +17,9 @@ _FETCH_THREADS = 64
 _DISK_THREADS = 32
 _READ_AHEAD_THREADS = 16
 _READ_AHEAD_BYTES = 16 << 20
-_UNSTORED_BYTES = 64 << 20
+_SPARE_BYTES = 64 << 20  # of idle buffers, and again of blocks that the disk refused
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_KERNEL_READ_AHEAD = 256 << 10
 
 
 @dataclass(slots=True)
@@ -27,13 +31,14 @@ class Handle:
     last_cold: int = -2  # the last block that was not cached before this reader came
     streak: int = 0  # how many such blocks in a row led up to it
     ahead_to: int = -1  # the last block that read-ahead has asked for
+    refused: tuple[int, ...] = ()  # the offsets of the last few requests that were turned away
 
 
 @dataclass(slots=True)
 class _Fetch:
     done: trio.Event = field(default_factory=trio.Event)
-    data: bytes = b""
-    error: int = errno.EIO
+    parts: dict[Range, bytes] = field(default_factory=dict)  # what each waiting reader wants
+    error: int = 0
 
 
 class Blocks:
@@ -45,6 +50,9 @@ class Blocks:
         self._fetchers = trio.CapacityLimiter(_FETCH_THREADS)
         self._disk = trio.CapacityLimiter(_DISK_THREADS)
         self._fetches: dict[str, _Fetch] = {}
+        # Kept, since new memory cost more than the rest of a fetch. Whole pages, since the
+        # kernel splits a direct read into any other buffer in two.
+        self._buffers: list[mmap.mmap] = []
         # Blocks that the disk refused. Without these, each 128 KiB read would fetch a whole block.
         self._unstored: OrderedDict[str, bytes] = OrderedDict()
 
@@ -53,6 +61,9 @@ class Blocks:
 
     async def read(self, handle: Handle, offset: int, size: int) -> bytes | memoryview:
         stop = min(offset + size, handle.node.entry.stat.st_size)
+        if not handle.direct and self._runs_off_the_cache(handle, offset, stop):
+            handle.refused = (*handle.refused[-7:], offset)
+            raise InterruptedError(errno.EINTR, "")
         parts = []
         while offset < stop:
             index, start = divmod(offset, self.size)
@@ -60,6 +71,21 @@ class Blocks:
             parts.append(await self._part(handle, index, start, end))
             offset += end - start
         return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def _runs_off_the_cache(self, handle: Handle, start: int, stop: int) -> bool:
+        """Whether this may be the kernel reading ahead from a warm range into a cold block.
+
+        A reader of the range's last rows would wait for that block, since the kernel asks for both
+        in one request. So the request is turned away, once. The kernel ignores a failed read-ahead
+        and asks again for just the pages that are really wanted.
+        """
+        first, last = start // self.size, (stop - 1) // self.size
+        reading_cold = first - 1 <= handle.last_cold <= last
+        if stop - start <= _PAGE or start in handle.refused or reading_cold:
+            return False
+        blocks = range(first - (start % self.size < _KERNEL_READ_AHEAD), last + 1)
+        held = [f"{handle.node.key}-{index}" in self._store for index in blocks]
+        return held[0] and not all(held)
 
     async def held(self, node: Node, first: int, count: int) -> bytes:
         def look() -> bytes:
@@ -87,10 +113,11 @@ class Blocks:
         if name in self._unstored and not (handle.direct and stop - start == 1):
             return memoryview(self._unstored[name])[start:stop]
         fetch = self._fetch(node, index)
+        fetch.parts[start, stop] = b""
         await fetch.done.wait()
-        if not fetch.data:
+        if fetch.error:
             raise OSError(fetch.error, os.strerror(fetch.error))
-        return memoryview(fetch.data)[start:stop]
+        return memoryview(fetch.parts[start, stop])
 
     def _read_ahead(self, handle: Handle, index: int) -> None:
         """Starts at the second cold block in a row, and doubles with each one after."""
@@ -117,28 +144,31 @@ class Blocks:
         return self._fetches[name]
 
     async def _run_fetch(self, node: Node, index: int, name: str) -> None:
-        def fetch_and_store() -> tuple[bytes, bool]:
-            start, length = index * self.size, self._length(node, index)
-            data = self._origin.read(node.path, node.entry.stat, start, length)
-            return data, self._store.put(name, data)
+        def fetch_and_store() -> bool:
+            self._origin.read(node.path, node.entry.stat, index * self.size, data)
+            return self._store.put(name, data)
 
         fetch = self._fetches[name]
+        buffer = (
+            self._buffers.pop() if self._buffers else mmap.mmap(-1, self.size, mmap.MAP_PRIVATE)
+        )
+        data = memoryview(buffer)[: self._length(node, index)]
         try:
-            fetch.data, stored = await trio.to_thread.run_sync(
+            stored = await trio.to_thread.run_sync(
                 fetch_and_store, limiter=self._fetchers, abandon_on_cancel=True
             )
         except OSError as error:
             gone = error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
-            # Not the origin's own errno: ENOTCONN would say that this mount is the dead one.
-            fetch.error = (
-                errno.ESTALE if gone else errno.EACCES if error.errno == errno.EACCES else errno.EIO
-            )
+            fetch.error = errno.ESTALE if gone else error.errno or errno.EIO
         else:
-            self.origin_bytes += len(fetch.data)
+            fetch.parts = {(start, stop): bytes(data[start:stop]) for start, stop in fetch.parts}
+            self.origin_bytes += len(data)
             self._unstored.pop(name, None)
             if not stored:
-                self._unstored[name] = fetch.data
-                if len(self._unstored) > max(_UNSTORED_BYTES // self.size, 2):
+                self._unstored[name] = bytes(data)
+                if len(self._unstored) > max(_SPARE_BYTES // self.size, 2):
                     self._unstored.popitem(last=False)
+        if len(self._buffers) < _SPARE_BYTES // self.size:
+            self._buffers.append(buffer)
         del self._fetches[name]
         fetch.done.set()

@@ -73,7 +73,7 @@ def raise_request_limit(point: str) -> int | None:
                 stack.callback(detach, directory)
         limits = {"max_background": 1, "congestion_threshold": 0.75}
         for name, share in limits.items():
-            with open(f"{directory}/{connection}/{name}", "r+") as file:
+            with open(f"{directory}/{connection}/{name}", "w") as file:
                 file.write(str(int(_BACKGROUND_REQUESTS * share)))
         return _BACKGROUND_REQUESTS
     return None

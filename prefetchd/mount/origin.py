@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import mmap
 import os
 import stat
 import threading
@@ -80,38 +79,35 @@ class Origin:
                     entries[name] = None if same else self._entry(directory, name)
         return entries
 
-    def read(self, path: Path, expected: os.stat_result, start: int, length: int) -> bytes:
-        """Raises ESTALE if the file is no longer the expected one, before or after the read."""
+    def read(self, path: Path, expected: os.stat_result, start: int, into: memoryview) -> None:
+        """Fills `into`. Raises ESTALE if the file is not the expected one, before or after."""
         if self.direct:
             try:
-                return self._read(path, expected, start, length, os.O_DIRECT)
+                return self._read(path, expected, start, into, os.O_DIRECT)
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
                 self.direct = False
-        return self._read(path, expected, start, length, 0)
+        return self._read(path, expected, start, into, 0)
 
     def _read(
-        self, path: Path, expected: os.stat_result, start: int, length: int, flags: int
-    ) -> bytes:
+        self, path: Path, expected: os.stat_result, start: int, into: memoryview, flags: int
+    ) -> None:
         flags |= os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with self._directory(path[:-1]) as directory:
             fd = os.open(path[-1], flags, dir_fd=directory)
         try:
-            data = b""
+            filled = 0
             if same_contents(expected, os.fstat(fd)):
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # nothing past the block
-                while len(data) < length:
-                    # In whole pages of memory, or the kernel would split a direct read in two.
-                    with mmap.mmap(-1, length - len(data)) as buffer:
-                        if not (size := os.preadv(fd, [buffer], start + len(data))):
-                            break
-                        data += buffer[:size]
+                while filled < len(into) and (
+                    more := os.preadv(fd, [into[filled:]], start + filled)
+                ):
+                    filled += more
                 # We keep the block ourselves, and the kernel keeps it again for our readers.
-                os.posix_fadvise(fd, start, length, os.POSIX_FADV_DONTNEED)
-            if len(data) < length or not same_contents(expected, os.fstat(fd)):
+                os.posix_fadvise(fd, start, len(into), os.POSIX_FADV_DONTNEED)
+            if filled < len(into) or not same_contents(expected, os.fstat(fd)):
                 raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
-            return data
         finally:
             os.close(fd)
 
@@ -125,9 +121,9 @@ class SlowedOrigin(Origin):
         self._free_at = 0.0
         self._lock = threading.Lock()
 
-    def read(self, path: Path, expected: os.stat_result, start: int, length: int) -> bytes:
+    def read(self, path: Path, expected: os.stat_result, start: int, into: memoryview) -> None:
         time.sleep(self._latency)
         with self._lock:
-            self._free_at = done_at = max(self._free_at, time.monotonic()) + length / self._rate
+            self._free_at = done_at = max(self._free_at, time.monotonic()) + len(into) / self._rate
         time.sleep(max(done_at - time.monotonic(), 0))
-        return super().read(path, expected, start, length)
+        return super().read(path, expected, start, into)

@@ -71,7 +71,7 @@ class Store:
                 os.unlink(self._path(name))
         return fits
 
-    def put(self, name: str, data: bytes) -> bool:
+    def put(self, name: str, data: memoryview) -> bool:
         """False if the disk will not take it."""
         cost, path = _cost(blockfile.file_size(len(data))), self._path(name)
         if cost > self.capacity or not self._make_room(cost):

@@ -1,5 +1,6 @@
 """The worker's entry point. Its parent's socket is standard input; it ends when that does."""
 
+import gc
 import os
 import socket
 import threading
@@ -39,6 +40,7 @@ def main() -> NoReturn:
             os._exit(1)  # start afresh, rather than go on without it
 
     threading.excepthook = crashed
+    gc.freeze()  # what the imports made is never garbage
     engine = Engine(send)
     threading.Thread(target=listen, name="listener", daemon=True).start()
     try:

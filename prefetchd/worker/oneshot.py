@@ -18,10 +18,9 @@ def ask_worker(
     request: Wait | Query,
     timeout: float | None = None,
     progress: Progress | None = None,
-    worker: WorkerProcess | None = None,
 ) -> Any:
-    """The answer's value. Raises its error. `worker` is one started early, to save time."""
-    worker = worker or WorkerProcess()
+    """The answer's value. Raises its error."""
+    worker = WorkerProcess.obtain()
     try:
         worker.socket.sendall(frame(setup) + frame(request))
         return _await_answer(worker, setup, timeout, progress)

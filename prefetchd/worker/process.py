@@ -18,6 +18,18 @@ _START = "import sys; sys.path.append(sys.argv[1]); from prefetchd.worker.main i
 
 
 class WorkerProcess:
+    _early: WorkerProcess | None = None
+
+    @classmethod
+    def start_early(cls) -> None:
+        cls._early = cls()
+
+    @classmethod
+    def obtain(cls) -> WorkerProcess:
+        """The one that was started early, or else a new one."""
+        worker, cls._early = cls._early, None
+        return worker or cls()
+
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
         # Only for a failure to start: once running, the worker reports through the socket.

@@ -2,11 +2,16 @@
 
 import datetime
 import signal
+import subprocess
+import sys
 
 import lance
+import numpy as np
+import pyarrow as pa
 import pytest
 
 from ..support.commands import daemon, run_json
+from ..support.mounts import drop_page_cache
 from ..support.processes import alive, until
 from ..support.sites import MIB, NARROW, reading, rows, start_reader, table_bytes, write
 
@@ -28,6 +33,23 @@ def test_commits_end_warm_for_a_small_part_of_the_table(site):
         assert d.wait("t", "--version", 2) == 2
         assert 0 < site.fetched() - before < 0.5 * first + 4 * MIB
         site.assert_warm("t.lance")
+
+
+def test_takes_of_the_last_rows_before_a_block_boundary_do_not_wait(site):
+    """The kernel reads ahead from them into the next block, in the same request."""
+    vectors = np.random.default_rng(0).random(2048 * 1024, np.float32)  # exactly 8 MiB
+    data = rows(2048, fat_bytes=20_000).add_column(
+        0, "v", pa.FixedSizeListArray.from_arrays(vectors, 1024)
+    )
+    lance.write_dataset(data.select(["v", "fat"]), site.origin / "t.lance")
+    table = site.attach().path / "t.lance"
+    assert run_json("plan", table, "-c", "v")["files"][-1]["ranges"][0] == [0, 8 * MIB]
+    run_json("warm", table, "-c", "v")
+    drop_page_cache(table)
+    takes = f"import lance; t = lance.dataset('{table}')\n"
+    takes += "for row in range(2030, 2048): t.take([row], ['v'])"
+    with site.proxy.frozen(limit=60):
+        subprocess.run([sys.executable, "-c", takes], check=True, timeout=30)
 
 
 def test_a_cold_table_blocks_on_the_frozen_store(site):

@@ -109,3 +109,23 @@ def test_a_volume_with_smaller_blocks(juicefs, as_nobody, stack):
     result = run_json("warm", juicefs.attach().path / "t.lance", "-c", COLUMNS, **as_nobody)
     assert result["verified"] and result["cache_bytes"] <= 3 * MIB
     juicefs.assert_warm("t.lance")
+
+
+def test_a_directory_of_many_files_is_not_listed_for_each(juicefs, home):
+    """JuiceFS lists a file's directory to give its layout. The large files here come last."""
+    write(home / "t", fragments=200, count=2)
+    write(home / "t", start=1000, count=1000)
+    sliced = write(home / "t", start=3000, count=1000).get_fragments()[-1].metadata.files[0].path
+    table = juicefs.origin / "t.lance"
+    shutil.copytree(home / "t", table, ignore=shutil.ignore_patterns(sliced))
+    with (home / "t/data" / sliced).open("rb") as old, (table / "data" / sliced).open("wb") as new:
+        while new.write(old.read(3_000_000)):
+            new.flush(), os.fsync(new.fileno())
+    assert run_json("warm", juicefs.attach().path / "t.lance")["verified"]
+    assert juicefs.mount.log.read_text().count("legacy info") < 150
+    juicefs.assert_warm("t.lance", None)
+    for block in juicefs.cached_blocks():
+        block.unlink()
+    result = run_json("verify", juicefs.path / "t.lance")
+    assert result["missing_bytes"] == pytest.approx(result["planned_bytes"], rel=0.02)
+    juicefs.assert_warm("t.lance", None)

@@ -29,6 +29,19 @@ def test_a_block_is_fetched_once_however_many_want_it(rig):
         assert rig.held("f", 4) == [0, 1, 0, 0]
 
 
+def test_a_hit_does_not_queue_behind_many_misses(rig):
+    require(os.geteuid() == 0, "raising the kernel's limit of 12 requests needs root")
+    data = rig.put("f", 41 * MIB)
+    with rig.mounted():
+        rig.read("f", 0, 1)
+    with ThreadPoolExecutor(41) as pool, rig.mounted("--slow-origin", "1h", "1GB/s"):
+        until(lambda: rig.stats()["request_limit"] > 12)
+        for block in range(1, 41):
+            pool.submit(rig.read, "f", block * MIB, 1)
+        until(lambda: rig.stats()["misses"] == 40, "all the misses to arrive")
+        assert pool.submit(rig.read, "f", 0, 9).result(timeout=30) == data[:9]
+
+
 def test_a_cold_sequential_reader_gets_read_ahead_and_a_warmer_does_not(rig):
     rig.put("warmer", 20 * MIB), rig.put("reader", 20 * MIB)
     with rig.mounted():
@@ -135,9 +148,9 @@ def test_a_warm_fetches_exactly_the_planned_blocks(builtin):
     result = run_json("warm", *words)
     expected = 0
     for file in run_json("plan", *words)["files"]:
-        # With the 256 KiB that the kernel may read past the end of each range.
-        ends = [(start, min(stop + (256 << 10), file["size"])) for start, stop in file["ranges"]]
-        blocks = {b for start, stop in ends for b in range(start // MIB, (stop - 1) // MIB + 1)}
+        blocks = {
+            b for low, high in file["ranges"] for b in range(low // MIB, (high - 1) // MIB + 1)
+        }
         expected += sum(min(MIB, file["size"] - block * MIB) for block in blocks)
     builtin.assert_warm("t.lance")
     stats = json.loads(os.getxattr(builtin.path, "user.prefetchd.stats"))

@@ -83,7 +83,7 @@ def store():
         port = free_port()
         (work / "data").mkdir()
         argv = [program("rclone"), "serve", "webdav", work / "data", "--addr", f"127.0.0.1:{port}"]
-        argv += ["--dir-cache-time", "0", "--buffer-size", "0"]
+        argv += ["--dir-cache-time", "0", "--buffer-size", "0", "--no-checksum"]
         with running(argv, work / "log", listening, env=clean_environment(work)):
             yield Store(port, work / "data")
 

@@ -44,13 +44,15 @@ def write(path, fragments=1, start=0, count=100, fat_bytes=10_000, **options):
 
 
 _READ = """
-import hashlib, json, random, sys, lance
+import hashlib, json, random, sys, lance, pyarrow
 path, columns, reference = json.loads(sys.argv[1])
 print("ready", flush=True)
-table = lance.dataset(path, version=reference)
+table, digest = lance.dataset(path, version=reference), hashlib.sha1()
 picked = random.Random(1).sample(range(table.count_rows()), min(table.count_rows(), 50))
-values = [table.to_table(columns=columns).to_pydict(), table.take(picked, columns).to_pydict()]
-print(table.version, hashlib.sha256(repr(values).encode()).hexdigest())
+digest.update(repr(table.take(picked, columns).to_pydict()).encode())
+for batch in table.to_batches(columns, batch_size=1024):
+    digest.update(batch.serialize())
+print(table.version, digest.hexdigest())
 """
 
 

@@ -32,14 +32,15 @@ class Profile:
     caches: bool | None = None
     evidence: str | None = None  # how `missing` knows
     cheap_evidence = False  # whether it knows without reading the data again
+    # The kernel reads up to two windows past a job's range. The job waits for the first, if it
+    # shares a request with bytes that the job wants. The second takes up one of the mount's slots.
+    pad_windows = 2
     direct = False  # O_DIRECT is no safe default: it bypasses NFS's FS-Cache
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         self.entry = entry
         self.block_size = limits.block_size or self.default_block_size
-        # The kernel reads up to two windows past a job's range, in requests that the job then
-        # waits for or that take up the mount's slots.
-        self.pad = 2 * entry.read_ahead_bytes()
+        self.pad = self.pad_windows * entry.read_ahead_bytes() if limits.pad is None else limits.pad
         self.step = REQUEST_BYTES if entry.is_fuse else 1 << 20
         self.stride = self.step  # the most that `fetch` brings in before it first advances
 

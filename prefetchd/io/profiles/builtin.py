@@ -22,6 +22,7 @@ class BuiltIn(Profile):
     evidence = "its own list of blocks"
     cheap_evidence = True
     direct = True
+    pad_windows = 0  # it turns away read-ahead that runs off the end of what it holds
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         super().__init__(entry, limits)
@@ -30,7 +31,7 @@ class BuiltIn(Profile):
         self.capacity = stats["capacity"]
         self.commit_delay_seconds = 0.0
         if stats["request_limit"] > 12:
-            self.concurrency = 16
+            self.concurrency = 32  # blocks are small, so it takes this many to fill a slow link
 
     def _stats(self) -> dict[str, Any]:
         return dict(json.loads(os.getxattr(self.entry.point, attributes.STATS)))

@@ -1,11 +1,8 @@
 """JuiceFS: one small read at the start of a block makes it fetch and cache all of that block."""
 
 import os
-import threading
 import time
-from bisect import bisect_right
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from ...model import File, Limits
 from ...ranges import Range, Ranges, intersect, merge, split
@@ -13,23 +10,11 @@ from ...source import Polling
 from ..files import Advance, touch
 from ..mountinfo import MountEntry
 from .base import Finding, Profile
-from .juicefs_files import CHUNK_BYTES, Block, can_ask, read_config, read_counters, read_layout
+from .juicefs_files import CHUNK_BYTES, Block, can_ask, read_config, read_counters
+from .juicefs_layout import Layouts
 from .juicefs_probe import Prober, probe_offset
 
-_LAYOUT_SECONDS = 10.0
-_MOST_LAYOUTS = 4096
-_COMPACTED_AT = 5  # slices in a chunk from which any read makes JuiceFS rewrite it
-_COMPACTION_SECONDS = 10.0
 _FLUSH_SECONDS = 0.04
-
-
-def _slice_of(block: Block) -> str:
-    return block.key.partition("_")[0]
-
-
-def _fragmented(blocks: Sequence[Block]) -> bool:
-    slices = {(block.start // CHUNK_BYTES, _slice_of(block)) for block in blocks}
-    return any(count >= _COMPACTED_AT for count in Counter(chunk for chunk, _ in slices).values())
 
 
 class JuiceFS(Profile):
@@ -39,17 +24,15 @@ class JuiceFS(Profile):
     lag_seconds = 3.0
     commit_delay_seconds = 0.0
     direct = True
+    pad_windows = 1  # it has slots to spare
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         super().__init__(entry, limits)
         self._config = config = read_config(entry.point)
         self._cache_dirs: list[str] = []
-        self._layouts: OrderedDict[File, tuple[float, list[Block]]] = OrderedDict()
-        self._lock = threading.Lock()
         self._prober = Prober(entry.point)
         self._can_ask = can_ask(entry.point)
         self.stride = CHUNK_BYTES if self._can_ask else self.step
-        self._compacts = True
         self._last_fetch = 0.0
         may_probe = config is not None and not config.get("NegEntryTimeout")
         self.polling = Polling(may_probe, directory_times=True)
@@ -61,6 +44,7 @@ class JuiceFS(Profile):
             directories = chunk.get("CacheDir", "memory").split(":")
             if all(d.startswith("/") and os.access(f"{d}/.lock", os.F_OK) for d in directories):
                 self._cache_dirs = [f"{directory}/raw" for directory in directories]
+        self._layouts = Layouts(entry.point, self.block_size)
         if self._can_ask and self._cache_dirs:
             self.evidence = "the files in its cache directory"
         elif self._can_ask and read_counters(entry.point):
@@ -75,7 +59,9 @@ class JuiceFS(Profile):
         blocks = self._blocks(file, ranges)
         if blocks is None:
             return split(ranges, CHUNK_BYTES)
-        return [(block.start, block.stop) for block in blocks]
+        # A read of byte 0 starts a fetch of the second block that our close then aborts, along
+        # with any read that joined it. So that read goes last.
+        return sorted(((block.start, block.stop) for block in blocks), key=lambda span: not span[0])
 
     def fetch(self, file: File, piece: Range, advance: Advance, again: bool) -> None:
         if self._blocks(file, (piece,)) is None:
@@ -100,13 +86,20 @@ class JuiceFS(Profile):
     def missing(self, file: File, ranges: Ranges, was_read: bool) -> Ranges | None:
         blocks = self._blocks(file, ranges)
         absent: list[Block] | None = None
-        if blocks is not None and self._cache_dirs:
+        if blocks is None:
+            return None
+        if self._are_listed(blocks):
             absent = self._not_on_disk(blocks, patient=was_read)
-        elif blocks is not None and was_read:
+        elif file.size <= self.block_size and (summary := self._layouts.summary(file)):
+            absent = blocks if summary.missing_bytes else []
+        elif was_read:
             absent = self._prober.missing(file, blocks)
         if absent is None:
             return None
         return intersect(ranges, merge((block.start, block.stop) for block in absent))
+
+    def _are_listed(self, blocks: list[Block]) -> bool:
+        return bool(self._cache_dirs) and all(block.key for block in blocks)
 
     def _not_on_disk(self, blocks: list[Block], patient: bool) -> list[Block]:
         """A block just read may still be queued for the disk, so wait while they keep landing."""
@@ -124,8 +117,9 @@ class JuiceFS(Profile):
             time.sleep(0.003)
 
     def renew(self, file: File, ranges: Ranges) -> None:
-        if self._cache_dirs:  # otherwise `missing` has just read each block
-            for block in self._blocks(file, ranges) or ():
+        blocks = self._blocks(file, ranges) or []
+        if self._are_listed(blocks) or file.size <= self.block_size:  # else just probed
+            for block in blocks:
                 touch(file, probe_offset(block))
 
     def evictions(self) -> int | None:
@@ -133,46 +127,9 @@ class JuiceFS(Profile):
         return counters.evicts if counters else None
 
     def _blocks(self, file: File, ranges: Ranges) -> list[Block] | None:
-        """The blocks under `ranges`. They count from each slice's start, so not on one grid."""
-        layout = self._layout(file) if self._can_ask else None
-        if layout is None:
-            return None
-        found: dict[Block, None] = {}
-        for start, stop in ranges:
-            at = bisect_right(layout, start, key=lambda block: block.stop)
-            while at < len(layout) and layout[at].start < stop:
-                found[layout[at]] = None
-                at += 1
-        return list(found)
-
-    def _layout(self, file: File) -> list[Block] | None:
-        asked_at, known = self._layouts.get(file, (-_LAYOUT_SECONDS, []))
-        if time.monotonic() < asked_at + _LAYOUT_SECONDS:
-            return known
-        layout = self._settled_layout(os.stat(file.real_path).st_ino, file.size)
-        if layout is not None:
-            if len(layout) > 1 and _slice_of(layout[0]) == _slice_of(layout[1]):
-                self.block_size = layout[0].size  # `.config` may be unreadable
-            with self._lock:
-                self._layouts.pop(file, None)
-                self._layouts[file] = (time.monotonic(), layout)
-                if len(self._layouts) > _MOST_LAYOUTS:
-                    self._layouts.popitem(last=False)
-        return layout
-
-    def _settled_layout(self, inode: int, size: int) -> list[Block] | None:
-        """Waits out the rewrite of its blocks that any look at a fragmented file starts."""
-        layout = read_layout(self.entry.point, inode, size)
-        deadline, moved = time.monotonic() + _COMPACTION_SECONDS, False
-        while layout and self._compacts and _fragmented(layout):
-            if time.monotonic() > deadline:
-                self._compacts = moved  # do not wait like this for every file
-                break
-            time.sleep(0.1)
-            before, layout = layout, read_layout(self.entry.point, inode, size)
-            if layout != before:
-                deadline, moved = time.monotonic() + _COMPACTION_SECONDS, True
-        return layout
+        blocks = self._layouts.blocks(file, ranges) if self._can_ask else None
+        self.block_size = self._layouts.block_size
+        return blocks
 
     def findings(self) -> list[Finding]:
         found = []

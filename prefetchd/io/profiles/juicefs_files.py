@@ -6,10 +6,12 @@ import os
 import re
 import struct
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 CHUNK_BYTES = 64 << 20
 _INFO = 1003  # the text form; the JSON form (1005) also sends a HEAD request to the store
+_CACHE = 1004
 _COUNTER = re.compile(rb"^juicefs_blockcache_(miss|miss_bytes|drops|evicts) (\S+)$", re.MULTILINE)
 _OBJECT = re.compile(r"^\t(\d+):\t(?:[^\t]*?(chunks/[^\t]+))?\t(\d+)\t(\d+)\t(\d+)$", re.MULTILINE)
 _ABSENT = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS)
@@ -20,9 +22,13 @@ class Block(NamedTuple):
 
     start: int
     stop: int
-    key: str  # chunks/.../<slice>_<index>_<size>
+    key: str  # chunks/.../<slice>_<index>_<size>, or empty if not known
     size: int  # of the whole object
-    skipped: int  # bytes of the object before `start`, which a later write has replaced
+
+
+class Summary(NamedTuple):
+    slices: int
+    missing_bytes: int
 
 
 class Counters(NamedTuple):
@@ -73,28 +79,63 @@ def can_ask(point: str) -> bool:
     return fd is not None
 
 
-def read_layout(point: str, inode: int, size: int) -> list[Block] | None:
-    """The objects of a file in order, as `juicefs info` lists them. Holes have none."""
+def _ask(point: str, command: int, body: bytes, answer: Callable[[bytes], bytes | None]) -> bytes:
+    """Sends a request, and reads until `answer` finds one in the reply. Empty if there is none."""
     if (fd := _open(point, "control", os.O_RDWR)) is None:
-        return None
+        return b""
     try:
-        os.write(fd, struct.pack(">IIQBB", _INFO, 10, inode, 0, 0))
+        os.write(fd, struct.pack(">II", command, len(body)) + body)
         reply, pause = b"", 0.0002
-        while len(reply) < 4 or len(reply) < 4 + int.from_bytes(reply[:4], "big"):
+        while True:
             if more := os.read(fd, 1 << 16):
-                reply += more
+                if (found := answer(reply := reply + more)) is not None:
+                    return found
             elif len(reply) == 1:  # an errno: this JuiceFS does not know the request
-                return None
+                return b""
             else:  # not ready yet
                 time.sleep(pause := min(pause * 1.5, 0.05))
     finally:
         os.close(fd)
-    _, listed, text = reply[4:].decode(errors="replace").rpartition("\nobjects:\n")
+
+
+def _sized(reply: bytes) -> bytes | None:
+    return (
+        reply[4:]
+        if len(reply) >= 4 + int.from_bytes(reply[:4], "big") and len(reply) >= 4
+        else None
+    )
+
+
+def _after_progress(reply: bytes) -> bytes | None:
+    while reply[:1] == b"\xfe":
+        reply = reply[17:]
+    return _sized(reply[1:]) if reply[:1] == b"\xff" else b"" if reply else None
+
+
+def read_summary(point: str, inode: int) -> Summary | None:
+    """What `juicefs warmup --check` says of a file. Fetches nothing."""
+    name = f"inode:{inode}".encode()
+    threads, in_background, only_check = 1, 0, 2
+    body = struct.pack(f">I{len(name)}sHBB", len(name), name, threads, in_background, only_check)
+    try:
+        found = json.loads(_ask(point, _CACHE, body, _after_progress))
+        return Summary(found["SliceCount"], found["MissBytes"]) if found["FileCount"] else None
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
+def read_layout(point: str, inode: int, size: int) -> list[Block] | None:
+    """The objects of a file in order, as `juicefs info` lists them. Holes have none.
+
+    To answer, JuiceFS lists the file's whole directory.
+    """
+    reply = _ask(point, _INFO, struct.pack(">QBB", inode, 0, 0), _sized)
+    _, listed, text = reply.decode(errors="replace").rpartition("\nobjects:\n")
     blocks, position = [], 0
-    for chunk, key, whole, skipped, length in _OBJECT.findall(text):
+    for chunk, key, whole, _, length in _OBJECT.findall(text):
         position = max(position, int(chunk) * CHUNK_BYTES)
         if key and position < size:
             stop = min(position + int(length), size)
-            blocks.append(Block(position, stop, key, int(whole), int(skipped)))
+            blocks.append(Block(position, stop, key, int(whole)))
         position += int(length)
     return blocks if listed and position >= size else None

@@ -18,11 +18,11 @@ class Local(Profile):
     lag_seconds = 0.0
     commit_delay_seconds = 0.0
     caches = True
+    pad_windows = 0
     evidence = "reads that may not wait for the disk"
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         super().__init__(entry, limits)
-        self.pad = 0
         self.capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def read(self, file: File, span: Range) -> bytes:

@@ -84,7 +84,7 @@ class Rclone(Profile):
             for name in ("buffer-size", "vfs-read-ahead")
         )
         self._window = buffer + ahead
-        self.pad += self._window
+        self.pad += self._window if limits.pad is None else 0
         self._cache_dir = self._find_cache()
         if self._cache_dir:
             self.evidence, self.cheap_evidence = "the sparse files in its cache directory", True

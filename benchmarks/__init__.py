@@ -1,0 +1,1 @@
+"""Measurements of prefetchd against its peers. See docs/performance.md."""

@@ -1,0 +1,26 @@
+"""Timing, and tables of results."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+MIB = 1 << 20
+
+
+def timed(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def interleaved(runs: int, **measures: Callable[[], float]) -> dict[str, float]:
+    """The median of each, with the runs of all taking turns."""
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(runs)]
+    return {name: statistics.median(one[name] for one in rounds) for name in measures}
+
+
+def table(title: str, heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{title}\n")
+    for row in (heading, ["---"] * len(heading), *rows):
+        cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)
