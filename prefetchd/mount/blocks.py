@@ -98,7 +98,7 @@ class Blocks:
         node = handle.node
         name, length = f"{node.key}-{index}", self._length(node, index)
         try:
-            data = self._store.get(name, length, start, stop, False)
+            data = self._store.get(name, length, start, stop, self._store.is_quick)
         except BlockingIOError:
             data = await trio.to_thread.run_sync(
                 self._store.get, name, length, start, stop, True, limiter=self._disk

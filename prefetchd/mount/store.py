@@ -14,6 +14,7 @@ from . import blockfile
 log = logging.getLogger(__name__)
 _NAME = re.compile(r"[0-9a-f]{32}-[0-9]+(\.new)?")
 _PAGE = 4096
+_THREAD_SECONDS = 0.0005
 
 
 def _cost(file_size: int) -> int:
@@ -29,6 +30,7 @@ class Store:
         self._used_at: dict[str, int] = {}  # uses that the disk does not know of yet
         self._lock = threading.Lock()  # never held over a call to the disk
         self._can_skip_waiting = True
+        self._read_seconds = 0.0
         self._complained_at = -3600.0
         self._load()
 
@@ -98,6 +100,7 @@ class Store:
             return None
         if not wait and not self._can_skip_waiting:
             wait = True  # tmpfs, which has no disk to wait for, and a few others
+        started = time.monotonic()
         try:
             data = blockfile.read(self._path(name), name, length, start, stop, wait)
         except BlockingIOError:
@@ -109,8 +112,15 @@ class Store:
             if getattr(error, "errno", None) not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
                 self._discard(name)
             return None
+        if wait:
+            self._read_seconds += (time.monotonic() - started - self._read_seconds) / 32
         self._use(name)
         return data
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether waiting for the disk has lately cost less than handing the read to a thread."""
+        return self._read_seconds < _THREAD_SECONDS
 
     def holds(self, name: str, length: int) -> bool:
         """Looks at the disk, and reads the block only if something has written to it."""

@@ -9,6 +9,20 @@ class Arguments(NamedTuple):
     words: list[str]
     environment: dict[str, str] | None  # None if the process is another user's
     directory: str
+    program: str  # a path through which its executable can be read
+
+    def program_contains(self, text: bytes) -> bool:
+        """False too if it cannot be read."""
+        try:
+            with open(self.program, "rb", buffering=0) as file:
+                previous = b""
+                while chunk := file.read(1 << 20):
+                    if text in chunk or text in previous + chunk[: len(text)]:
+                        return True
+                    previous = chunk[-len(text) :]
+        except OSError:
+            pass
+        return False
 
     def get(self, name: str) -> str | None:
         """The last value of `--name value`, `--name=value` or `-o name=value`; "" for a switch."""
@@ -54,7 +68,7 @@ def server_arguments(programs: Container[str], point: str, owner: int | None) ->
             ):
                 pairs = _fields(f"/proc/{pid}/environ")
                 environment = pairs and dict(pair.partition("=")[::2] for pair in pairs)
-                return Arguments(words, environment or None, directory)
+                return Arguments(words, environment or None, directory, f"/proc/{pid}/exe")
     return None
 
 

@@ -28,6 +28,8 @@ _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400, "w": 604
 _SECONDS |= {"M": 30 * 86400, "y": 365 * 86400}
 # Each piece costs one over-read, so ranges are split only for a huge file to be read in parallel.
 _PIECE_BYTES = 256 << 20
+_FAST_LINK = 120e6  # bytes a second on one connection
+_FLAG_SINCE_1_68 = b"vfs_read_chunk_streams"
 
 
 def _size(text: str | None) -> int | None:
@@ -77,19 +79,26 @@ class Rclone(Profile):
         self.commit_delay_seconds = _seconds(self._option("dir-cache-time"))
         delay = self.commit_delay_seconds
         self.lag_seconds = (300 if delay is None else delay) + 2
-        # Even a hit makes rclone 1.60 fetch whatever is absent from the window after it, and the
-        # next open of that file waits for the fetch. So the window is part of being warm.
-        buffer, ahead = (
+        self._buffer, ahead = (
             _size(self._option(name) or _DEFAULTS[name]) or 0
             for name in ("buffer-size", "vfs-read-ahead")
         )
-        self._window = buffer + ahead
-        self.pad += self._window if limits.pad is None else 0
+        # In an old rclone even a hit starts a fetch of whatever is absent from the buffer's length
+        # after it, and the next open of that file waits for the fetch. So that window is part of
+        # being warm. Running another's binary for its version is unsafe; its text tells as much.
+        arguments = self._arguments if self._buffer else None
+        is_new = arguments is not None and arguments.program_contains(_FLAG_SINCE_1_68)
+        self._window = 0 if is_new or limits.pad is not None else self._buffer
+        self.pad += self._window + (ahead if limits.pad is None else 0)
         self._cache_dir = self._find_cache()
         if self._cache_dir:
             self.evidence, self.cheap_evidence = "the sparse files in its cache directory", True
-        # Measured: a long read leaves the buffer and 1 MiB more behind it, a short one up to 4 MiB.
-        self._over_read = ahead + (min(buffer, 3 << 20) if self._cache_dir else buffer) + (1 << 20)
+        # Measured: a read leaves up to the buffer and 1 MiB behind it. Of that, `fetch` can put
+        # all but 4 MiB to use as the window.
+        spent = self._window and self._cache_dir
+        self._over_read = (
+            ahead + (min(self._buffer, 3 << 20) if spent else self._buffer) + (1 << 20)
+        )
 
     def _option(self, name: str) -> str | None:
         """None if unknown: the option may be in an environment that we cannot read."""
@@ -123,26 +132,35 @@ class Rclone(Profile):
         return split(ranges, _PIECE_BYTES)
 
     def fetch(self, file: File, piece: Range, advance: Advance, again: bool) -> None:
-        start, stop = piece
+        position, stop = piece
         cached = self._cached_as(file, "vfs")
-        if cached is None or file.size - stop <= self._over_read:
+        if cached is None or not self._window or file.size - stop <= self._over_read:
             self._stream(file, piece, advance, direct=True)
             return
-        # Reading the window in one go would fetch a second window after it. So let the over-read
-        # fill it, and ask only for the start of what is still absent, until nothing is.
-        position = min(max(stop - self._window, start + self.step), stop)
-        self._stream(file, (start, position), advance, direct=True)
         while position < stop:
-            fd = open_for_reading(file, direct=True)  # waits until the last read's rest is written
-            try:
-                absent = subtract(((position, stop),), _extents(cached, file.size))
-                reached = min(absent[0][0] + self.step, stop) if absent else stop
-                if absent:
-                    os.pread(fd, reached - absent[0][0], absent[0][0])
-            finally:
-                os.close(fd)
-            advance((position, reached))
-            position = reached
+            position = self._read_until_buffered(file, cached, (position, stop), advance)
+
+    def _read_until_buffered(self, file: File, cached: str, span: Range, advance: Advance) -> int:
+        """Stops where closing the file should flush the rest of `span` from rclone's buffer.
+
+        On a link that outruns us that buffer is full, and reading on would fetch a second window.
+        """
+        fd = open_for_reading(file, direct=True)  # waits until the last close has flushed
+        try:
+            absent = subtract((span,), _extents(cached, file.size))
+            start = position = absent[0][0] if absent else span[1]
+            advance((span[0], start))
+            seconds, lead = 0.0, 0
+            while position + lead < span[1]:
+                started, end = time.monotonic(), min(position + self.step, span[1])
+                os.pread(fd, end - position, position)
+                seconds += time.monotonic() - started if position > start else 0
+                advance((position, position := end))
+                fast = position - start > max(2 << 20, seconds * _FAST_LINK)
+                lead = self._window if fast else 1 << 20
+            return position
+        finally:
+            os.close(fd)
 
     def missing(self, file: File, ranges: Ranges, was_read: bool) -> Ranges | None:
         data, listing = self._cached_as(file, "vfs"), self._cached_as(file, "vfsMeta")
@@ -195,7 +213,7 @@ class Rclone(Profile):
             message = f"files unused for {format_duration(age)} are evicted"
             fix = "raise --vfs-cache-max-age, or keep the daemon's refresh below it"
             found.append(Finding("warning" if age <= self._refresh else "note", message, fix))
-        if self._window and self.caches:
-            message = f"it fetches {format_size(self._window)} more after each range"
+        if self._buffer and self.caches:
+            message = f"it fetches up to {format_size(self._buffer)} more after each range"
             found.append(Finding("note", message, "mount with --buffer-size 0"))
         return found
