@@ -49,7 +49,6 @@ def idle(runs: int) -> None:
                 rows.append(
                     [label, 100 * statistics.median(shares), sum(map(_resident, pids)) // MIB]
                 )
-                d.log.write_text("")
     table("100 idle tables", ["On", "% of a core", "Daemon and worker, MiB"], rows)
 
 
@@ -80,7 +79,6 @@ def latency(runs: int) -> None:
                 ["Bare Python, ms", "status, ms", "Ratio"],
                 [[bare, status, status / bare]],
             )
-            d.log.write_text("")
 
 
 def _hit_p99(path: Path, busy: "subprocess.Popen[str] | None") -> float:

@@ -22,5 +22,10 @@ def interleaved(runs: int, **measures: Callable[[], float]) -> dict[str, float]:
 def table(title: str, heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n{title}\n")
     for row in (heading, ["---"] * len(heading), *rows):
-        cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(f"| {' | '.join(map(_cell, row))} |", flush=True)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.2f}" if isinstance(value, float) else str(value)

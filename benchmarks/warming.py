@@ -84,7 +84,6 @@ def _daemon(place: Site, path: Path, columns: list[str]) -> float:
     with daemon({"daemon": {"poll": "1s"}, "tables.t": {"path": path, "columns": columns}}) as d:
         d.wait()
         full.restore()
-        d.log.write_text("")
         return timed(lambda: prefetchd.wait("t", socket=d.socket, require_verified=True))
 
 
@@ -169,15 +168,22 @@ def juicefs(runs: int) -> dict[str, Result]:
         return race("JuiceFS", place, contenders, runs)
 
 
+def _rclone_version() -> str:
+    return subprocess.check_output([program("rclone"), "version"], text=True).splitlines()[0]
+
+
 def rclone(runs: int) -> dict[str, Result]:
+    name = _rclone_version()
     with prepared("rclone") as place:
-        race("rclone, --buffer-size 0", place, _OURS_AND_SCAN, runs, options=("--buffer-size", "0"))
-        return race("rclone", place, _OURS_AND_SCAN | {"parallel cat": _cat}, runs)
+        race(
+            f"{name}, --buffer-size 0", place, _OURS_AND_SCAN, runs, options=("--buffer-size", "0")
+        )
+        return race(name, place, _OURS_AND_SCAN | {"parallel cat": _cat}, runs)
 
 
 def builtin(runs: int) -> dict[str, Result]:
     with prepared("builtin") as place:
-        return race("Built-in mount", place, _OURS_AND_SCAN, runs)
+        return race("Built-in mount", place, {"prefetchd daemon": _daemon} | _OURS_AND_SCAN, runs)
 
 
 def shapes(runs: int) -> dict[str, Result]:
@@ -218,5 +224,5 @@ def hits(runs: int) -> dict[str, Result]:
                 2 * runs + 1, ours=measure(ours, read), theirs=measure(theirs, read)
             )
             rows.append([name, *seconds.values(), seconds["ours"] / seconds["theirs"]])
-        table("Warm reads", ["Read", "Built-in, s", "rclone, s", "Ratio"], rows)
+        table("Warm reads", ["Read", "Built-in, s", f"{_rclone_version()}, s", "Ratio"], rows)
     return {}

@@ -9,7 +9,7 @@ from .ranges import Ranges, merge, total
 
 # Caches evict before they are quite full, and the trainer reads other things too.
 SHARE_OF_CACHE = 0.9
-Rank = tuple[int, ...]  # lower wins
+Rank = tuple[int, ...]  # lower wins: the priority first, and the order within a table last
 
 
 class Demand(NamedTuple):
@@ -81,11 +81,12 @@ class Budget:
                 self._decide()
 
     def has_turn(self, who: Hashable) -> bool:
-        """False while a table that would win over this one has not yet made its first plan."""
+        """False until each higher priority, and each hold on this table, has made a first plan."""
         with self._lock:
-            own = self._tenants.get(who)
-            others = self._tenants.values()
-            return not (own and any(t.undecided and t.rank[:1] < own.rank[:1] for t in others))
+            if (own := self._tenants.get(who)) is None:
+                return True
+            ahead = (t.rank for t in self._tenants.values() if t.undecided and t.rank < own.rank)
+            return not any(rank[0] < own.rank[0] or rank[:-1] == own.rank[:-1] for rank in ahead)
 
     def pass_turn(self, who: Hashable) -> None:
         with self._lock:

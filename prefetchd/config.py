@@ -126,12 +126,17 @@ def _read(path: str) -> dict[str, Any]:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except UnicodeError:
         raise UsageError("not UTF-8 text; save it as UTF-8") from None
+    lines = re.split(r"\r\n?|\n", text)
+    try:
+        return tomllib.loads("\n".join(lines))
     except (ValueError, RecursionError) as error:
-        hint = 'text, sizes and durations need straight quotes, as in poll = "1s"'
-        raise UsageError(f"not valid TOML: {error}; {hint}") from None
+        # In ASCII, which shows up a no-break space or a curly quote.
+        number = re.search(r"at line (\d+)", str(error))
+        line = f" in {lines[int(number[1]) - 1][:80]!a}" if number else ""
+        hint = 'write [section] or key = "value", with straight quotes and plain spaces'
+        raise UsageError(f"not valid TOML: {error}{line}; {hint}") from None
 
 
 def _sections(document: dict[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:

@@ -40,12 +40,13 @@ class Reconciler(Reader):
         self.current: Pass | None = None
         self._planner = Planner(self, table, selection)
         self._overseer: Overseer | None = None
+        self._rejected: tuple[int, NotCachedError] | None = None  # what the cache would not keep
         self._audit_at = 0.0
         self._evictions: int | None = None  # the cache's count when all blocks were last found
         self._last: tuple[Snapshot, Plan] | None = None
 
     def start_afresh(self) -> None:
-        self.ledger = Ledger()
+        self.ledger, self._rejected = Ledger(), None
         self.forget_plans()
 
     def can_audit(self) -> bool:
@@ -82,11 +83,7 @@ class Reconciler(Reader):
             claims = self._claims(plan, current)
             overseer.admit(plan, claims)
             self.ledger.keep(claims)
-            try:
-                current.fetch(claims, wants_audit)
-            except BadFileError:
-                self.forget_plans()  # a file is not what it was when it was planned
-                raise
+            self._fetch(current, claims, wants_audit, insist=renewing or overseer.is_waited_for())
         except BaseException:
             if current.found_loss:
                 overseer.disclaim()
@@ -100,6 +97,22 @@ class Reconciler(Reader):
         if plan.unreachable:
             raise plan.unreachable
         return current
+
+    def _fetch(
+        self, current: Pass, claims: list[Claim], wants_audit: Callable[[], bool], insist: bool
+    ) -> None:
+        size = sum(claim.cache_bytes for claim in claims)
+        if self._rejected and size >= self._rejected[0] and not insist:
+            raise self._rejected[1].with_traceback(None)  # or every commit would fetch it all again
+        self._rejected = None
+        try:
+            current.fetch(claims, wants_audit)
+        except NotCachedError as error:
+            self._rejected = size, error
+            raise
+        except BadFileError:
+            self.forget_plans()  # a file is not what it was when it was planned
+            raise
 
     def _plan(self, snapshot: Snapshot) -> Plan:
         if self._last is not None and self._last[0] == snapshot:

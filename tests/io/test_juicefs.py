@@ -72,6 +72,14 @@ def test_a_cache_smaller_than_its_budget_fails_after_a_few_rounds(juicefs):
     table = juicefs.attach("--cache-size", "20").path / "t.lance"
     assert "does not keep" in run("warm", table, "--budget", "1GiB", code=1).stderr
     assert juicefs.fetched() < 12 * 80e6
+    with daemon(
+        {"mounts.m": {"path": juicefs.path, "budget": "1GiB"}, **juicefs.policy(columns="*")}
+    ) as d:
+        d.reaches(state="failed")
+        before = juicefs.fetched()
+        write(juicefs.origin / "t.lance")
+        d.reaches(state="failed", target_version=2)
+        assert juicefs.fetched() - before < 2 * MIB
 
 
 def test_a_plain_user_verifies_on_roots_mount_beside_a_trainer_that_misses(juicefs, as_nobody):

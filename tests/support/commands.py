@@ -69,8 +69,9 @@ class Daemon:
         with running(argv, self.log, answers, cwd="/", **options) as self.process:
             try:
                 yield self
-            finally:
-                print(self.log.read_text())  # pytest shows it when a test fails
+            except BaseException:
+                print(self.log.read_text())
+                raise
         assert "Traceback" not in self.log.read_text()
 
     def run(self, *words, **options):

@@ -31,7 +31,7 @@ class BuiltIn(Profile):
         self.capacity = stats["capacity"]
         self.commit_delay_seconds = 0.0
         if stats["request_limit"] > 12:
-            self.concurrency = 32  # blocks are small, so it takes this many to fill a slow link
+            self.concurrency = 16  # 32 fills a slow link better, and doubles the p99 of hits
 
     def _stats(self) -> dict[str, Any]:
         return dict(json.loads(os.getxattr(self.entry.point, attributes.STATS)))
