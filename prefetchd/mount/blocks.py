@@ -5,6 +5,7 @@ import mmap
 import os
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import trio
 
@@ -85,7 +86,7 @@ class Blocks:
             return False
         blocks = range(first - (start % self.size < _KERNEL_READ_AHEAD), last + 1)
         held = [f"{handle.node.key}-{index}" in self._store for index in blocks]
-        return held[0] and not all(held)
+        return (True, False) in pairwise(held)
 
     async def held(self, node: Node, first: int, count: int) -> bytes:
         def look() -> bytes:

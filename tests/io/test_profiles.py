@@ -11,6 +11,7 @@ from prefetchd.model import File, Limits
 
 from ..support import mounts
 from ..support.commands import daemon, run, run_json
+from ..support.processes import program
 from ..support.sites import MIB, write
 
 
@@ -55,7 +56,7 @@ def test_a_local_table_is_warmed_into_the_page_cache(tmp_path):
     mounts.drop_page_cache(tmp_path)
     assert run_json("warm", tmp_path)["state"] == "warm"
     (data,) = tmp_path.glob("data/*")
-    resident = subprocess.check_output(["fincore", "-bno", "RES", data])
+    resident = subprocess.check_output([program("fincore"), "-bno", "RES", data])
     assert int(resident) >= data.stat().st_size
 
 

@@ -82,7 +82,9 @@ def store():
     with scratch() as work:
         port = free_port()
         (work / "data").mkdir()
-        argv = [program("rclone"), "serve", "webdav", work / "data", "--addr", f"127.0.0.1:{port}"]
+        # Debian's first: JuiceFS's uploads hang on rclone 1.73's server.
+        server = shutil.which("/usr/bin/rclone") or program("rclone")
+        argv = [server, "serve", "webdav", work / "data", "--addr", f"127.0.0.1:{port}"]
         argv += ["--dir-cache-time", "0", "--buffer-size", "0", "--no-checksum"]
         with running(argv, work / "log", listening, env=clean_environment(work)):
             yield Store(port, work / "data")
