@@ -173,7 +173,7 @@ def test_a_filtered_scan_runs_with_the_store_frozen(juicefs):
     where = "id >= 2600 AND id < 2700"
     with daemon(juicefs.attach().policy(columns="fat", where=where)) as d:
         d.wait()
-    assert juicefs.fetched() < 0.65 * table_bytes(juicefs.origin / "t.lance")
+        assert d.status()["planned_bytes"] < 0.26 * table_bytes(juicefs.origin / "t.lance")
     mounts.drop_page_cache(juicefs.path / "t.lance")
     jobs = [
         Job(str(root / "t.lance"), ["fat"], "query", query={"filter": where})

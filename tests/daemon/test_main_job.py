@@ -16,6 +16,8 @@ from ..support.processes import alive, until
 from ..support.sites import MIB, NARROW, reading, rows, start_reader, table_bytes, write
 
 BIG = 12800  # rows of a 128 MB fragment, which is far more than any mount's block or over-read
+# For the narrow columns: a few blocks, or on an old rclone its window and then its over-read.
+MOST_A_FRAGMENT = {"juicefs": 20 * MIB, "rclone": 40 * MIB, "builtin": 5 * MIB}
 
 
 def test_commits_end_warm_for_a_small_part_of_the_table(site):
@@ -24,14 +26,14 @@ def test_commits_end_warm_for_a_small_part_of_the_table(site):
     with daemon(site.attach().policy()) as d:
         assert d.wait() == 1
         first = site.fetched()
-        assert first < 0.25 * table_bytes(origin)
+        assert first < 2 * MOST_A_FRAGMENT[site.kind] < table_bytes(origin) / 3
         assert d.status()["verified"]
         site.assert_warm("t.lance")
 
         before = site.fetched()
         write(origin, start=2 * BIG, count=BIG)
         assert d.wait("t", "--version", 2) == 2
-        assert 0 < site.fetched() - before < 0.5 * first + 4 * MIB
+        assert 0 < site.fetched() - before < MOST_A_FRAGMENT[site.kind]
         site.assert_warm("t.lance")
 
 

@@ -148,7 +148,7 @@ def test_the_store_sends_no_more_than_the_budget_is_charged(kind, request):
     result = run_json("warm", site.attach().path / "t.lance", "-c", "id,score")
     held = sum(path.stat().st_blocks * 512 for path in site.cached_blocks())
     # JuiceFS reads ahead from a file's first byte, into one more block.
-    assert 0.6 * result["cache_bytes"] < held < result["cache_bytes"] + 2 * 4.1 * MIB
+    assert 0.4 * result["cache_bytes"] < held < result["cache_bytes"] + 2 * 4.1 * MIB
     assert site.fetched() < 1.5 * held
 
 

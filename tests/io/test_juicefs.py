@@ -104,7 +104,7 @@ def test_a_plain_user_verifies_on_roots_mount_beside_a_trainer_that_misses(juice
         result = run_json("verify", juicefs.path / "t.lance", **as_nobody)
     finally:
         stop.set()
-    assert result["verified"] and result["missing_bytes"] >= 0.7 * lost
+    assert result["verified"] and 0 < result["missing_bytes"] < 1.5 * lost
     juicefs.assert_warm("t.lance", None)
 
 

@@ -93,12 +93,8 @@ class Rclone(Profile):
         self._cache_dir = self._find_cache()
         if self._cache_dir:
             self.evidence, self.cheap_evidence = "the sparse files in its cache directory", True
-        # Measured: a read leaves up to the buffer and 1 MiB behind it. Of that, `fetch` can put
-        # all but 4 MiB to use as the window.
-        spent = self._window and self._cache_dir
-        self._over_read = (
-            ahead + (min(self._buffer, 3 << 20) if spent else self._buffer) + (1 << 20)
-        )
+        # Measured: 2 to 4 MiB on a slow link, and all of this when the link outruns the reader.
+        self._over_read = self._buffer + ahead + (1 << 20)
 
     def _option(self, name: str) -> str | None:
         """None if unknown: the option may be in an environment that we cannot read."""
@@ -134,7 +130,7 @@ class Rclone(Profile):
     def fetch(self, file: File, piece: Range, advance: Advance, again: bool) -> None:
         position, stop = piece
         cached = self._cached_as(file, "vfs")
-        if cached is None or not self._window or file.size - stop <= self._over_read:
+        if cached is None or not self._window or file.size - stop <= 4 << 20:
             self._stream(file, piece, advance, direct=True)
             return
         while position < stop:
