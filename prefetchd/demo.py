@@ -48,34 +48,39 @@ def _append_fragment(table: Path, number: int) -> int:
 
 @contextlib.contextmanager
 def _service(words: list[str], log: Path, ready: Callable[[], object]) -> Iterator[None]:
-    with log.open("wb") as output:
-        command = [sys.executable, "-m", "prefetchd", *words]
-        # In a session of its own, so that Ctrl-C reaches us alone and we stop things in order.
-        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
-    try:
+    command = [sys.executable, "-m", "prefetchd", *words]
+    with contextlib.ExitStack() as stack:
+        with _uninterrupted(), log.open("wb") as out:
+            # In a session of its own, so that Ctrl-C reaches us alone and we stop things in order.
+            process = subprocess.Popen(command, stdout=out, stderr=out, start_new_session=True)
+            stack.callback(_stop, process)
         while not ready():
             if process.poll() is not None:
                 raise PrefetchError(f"`prefetchd {words[0]}` failed: {log.read_text().strip()}")
             time.sleep(0.02)
         yield
-    finally:
-        with _uninterrupted():
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(10)
-            process.kill()
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with _uninterrupted():
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        process.kill()
 
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """A second Ctrl-C must not cut the cleaning up short."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    handlers = [signal.signal(number, signal.SIG_IGN) for number in numbers]
+    """Holds back a Ctrl-C that would orphan a new process, or cut the cleaning up short."""
+    numbers, caught = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP), []
+    handlers = [signal.signal(number, lambda *_: caught.append(True)) for number in numbers]
     try:
         yield
     finally:
         for number, handler in zip(numbers, handlers, strict=True):
             signal.signal(number, handler)
+    if caught:
+        raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
