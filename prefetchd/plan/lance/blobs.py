@@ -8,6 +8,7 @@ from ...errors import CorruptError, FileMissingError, UnreachableError
 from ...model import File, FilePlan
 from ...ranges import Range, Ranges, merge, subtract, total, within
 from ...source import Source, inside
+from ..isolated import isolated
 from ..parts import Part
 from .footer import Footer
 from .fragments import Need
@@ -48,7 +49,8 @@ def plan_described(
         chosen = list(holders)
     spans: dict[str, list[Range]] = defaultdict(list)
     unreachable = None
-    for kind, position, size, blob_id, uri in _descriptors(file, [c.name for c in chosen]):
+    descriptors = isolated(file.path, _descriptors, file, [column.name for column in chosen])
+    for kind, position, size, blob_id, uri in descriptors:
         try:
             if size or kind == _EXTERNAL:
                 path = _holder(kind, blob_id, uri, need, locations)
@@ -90,7 +92,7 @@ def _holder(kind: int, blob_id: int, uri: str, need: Need, locations: Locations)
     raise CorruptError(f"{need.path}: blob kind {kind} is unknown", need.path)
 
 
-def _descriptors(file: File, names: list[str]) -> Iterator[tuple[int, int, int, int, str]]:
+def _descriptors(file: File, names: list[str]) -> list[tuple[int, int, int, int, str]]:
     try:
         with asking_lance() as lance:
             quoted = [f"`{name.replace('`', '``')}`" for name in names]
@@ -106,8 +108,8 @@ def _descriptors(file: File, names: list[str]) -> Iterator[tuple[int, int, int, 
         raise CorruptError(f"{file.path}: {problem}", file.path) from None
     if not found:
         raise CorruptError(f"{file.path}: it has no blob descriptors", file.path)
-    for array in found:
-        yield from zip(*(array.field(name).to_pylist() for name in _DESCRIPTOR), strict=True)
+    columns = ([array.field(name).to_pylist() for name in _DESCRIPTOR] for array in found)
+    return [row for values in columns for row in zip(*values, strict=True)]
 
 
 def _descriptor_arrays(array: Any) -> Iterator[Any]:

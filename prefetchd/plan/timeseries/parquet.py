@@ -8,6 +8,7 @@ from ...errors import CorruptError
 from ...model import File
 from ...ranges import Range
 from ...source import Source
+from ..isolated import isolated
 
 MAX_FOOTER_BYTES = 256 << 20
 _NANOSECONDS = {"milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
@@ -26,30 +27,29 @@ class Footer(NamedTuple):
 
 
 def read_footer(source: Source, file: File, index: str, columns: Sequence[str]) -> Footer:
-    import pyarrow
-    import pyarrow.parquet
-
-    def damaged(problem: object) -> CorruptError:
-        return CorruptError(f"{file.path}: damaged footer: {problem}", file.path)
-
     ending = source.read(file, max(file.size - 8, 0), file.size)
     length = int.from_bytes(ending[:4], "little")
     if ending[4:] != b"PAR1" or length + 12 > file.size:
-        raise damaged('it does not end in a length and "PAR1"')
+        raise _damaged(file, 'it does not end in a length and "PAR1"')
     if length > MAX_FOOTER_BYTES:
-        raise damaged("it is over the limit of 256 MiB")
-    start = file.size - 8 - length
-    data = source.read(file, start, file.size)
+        raise _damaged(file, "it is over the limit of 256 MiB")
+    data = source.read(file, file.size - 8 - length, file.size)
+    return isolated(file.path, _decode, file, data, index, columns)
+
+
+def _damaged(file: File, problem: str) -> CorruptError:
+    return CorruptError(f"{file.path}: damaged footer: {problem}", file.path)
+
+
+def _decode(file: File, data: bytes, index: str, columns: Sequence[str]) -> Footer:
+    import pyarrow
+    import pyarrow.parquet
+
     try:
-        return _parse(
-            pyarrow.parquet.read_metadata(pyarrow.BufferReader(data)),
-            start,
-            file.size,
-            index,
-            columns,
-        )
+        metadata = pyarrow.parquet.read_metadata(pyarrow.BufferReader(data))
+        return _parse(metadata, file.size - len(data), file.size, index, columns)
     except (pyarrow.ArrowException, OSError, ValueError, LookupError) as error:
-        raise damaged(" ".join(str(error).split())[:200]) from None
+        raise _damaged(file, " ".join(str(error).split())[:200]) from None
 
 
 def _parse(metadata: Any, start: int, size: int, index: str, columns: Sequence[str]) -> Footer:
