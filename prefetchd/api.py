@@ -7,8 +7,8 @@ from typing import Any
 from .control import client
 from .errors import PrefetchError, UnverifiedError
 from .model import FilePlan, Limits, Plan, Policy, TableStatus
-from .options import LIMITS, absolute_path, integer, parse_limits, parse_selection, text
-from .units import parse_duration
+from .settings.options import LIMITS, absolute_path, integer, parse_limits, parse_selection, text
+from .settings.units import parse_duration
 from .worker.messages import Query, Setup, Wait
 from .worker.oneshot import ask_worker
 

@@ -12,7 +12,7 @@ from .io.pool import Batch, Lane, current_batch
 from .ledger import Claim, Ledger
 from .model import File, FilePlan
 from .ranges import Range, Ranges, subtract, total
-from .units import format_size
+from .settings.units import format_size
 
 _MOST_ROUNDS = 12
 _FRUITLESS_ROUNDS = 3

@@ -4,10 +4,10 @@ import argparse
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..config import Config, load_config
 from ..errors import ConfigError, NotYetError, PrefetchError, UsageError
 from ..model import Limits, Policy
-from ..units import printable
+from ..settings.config import Config, load_config
+from ..settings.units import printable
 from ..worker.messages import Query, Setup
 from ..worker.oneshot import ask_worker
 from .flags import add_json, add_timeout

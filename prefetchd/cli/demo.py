@@ -12,7 +12,7 @@ def configure_demo(parser: argparse.ArgumentParser) -> None:
 
 def demo(args: argparse.Namespace) -> None:
     require_pyfuse3()
-    from ..demo import run_demo
+    from .demonstration import run_demo
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # so that each of them cleans up

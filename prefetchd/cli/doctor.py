@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from ..model import Limits, Policy, Selection
-from ..options import absolute_path
-from ..units import format_duration, format_size, printable
+from ..settings.options import absolute_path
+from ..settings.units import format_duration, format_size, printable
 from ..worker.messages import Query, Setup
 from ..worker.oneshot import ask_worker
 from .flags import add_json, add_timeout

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ..errors import UsageError
-from ..units import parse_duration
+from ..settings.units import parse_duration
 
 
 def duration(text: str) -> float:

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 
-from ..units import printable
+from ..settings.units import printable
 
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 

@@ -4,9 +4,9 @@ import argparse
 import importlib.util
 import os
 
-from .. import options
 from ..errors import MountError, UsageError
-from ..units import parse_duration, parse_rate, parse_size
+from ..settings import options
+from ..settings.units import parse_duration, parse_rate, parse_size
 from .logs import start_logging
 
 _LARGEST_BLOCK = 64 << 20

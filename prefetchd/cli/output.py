@@ -7,7 +7,7 @@ import sys
 
 from ..control.client import unverified
 from ..errors import PrefetchError, UnverifiedError
-from ..units import printable
+from ..settings.units import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import argparse
 
 from ..errors import UsageError
 from ..model import Plan
-from ..units import format_size, printable
+from ..settings.units import format_size, printable
 from ..worker.messages import Query
 from ..worker.oneshot import ask_worker
 from .flags import add_timeout

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 
-from ..units import format_duration, format_size, printable
+from ..settings.units import format_duration, format_size, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import sys
 import time
 
 from ..control import client
-from ..units import format_size, printable
+from ..settings.units import format_size, printable
 from .flags import add_json, add_socket
 from .output import columns, print_json
 from .progress import describe

@@ -4,9 +4,9 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from .. import options
 from ..errors import UsageError, suggestion
 from ..model import Limits, Policy
+from ..settings import options
 from ..worker.messages import Setup
 
 _SPELLINGS = {"blobs": "--no-blobs", "map_bases": "--map-base"}
@@ -51,8 +51,8 @@ def read_subject(args: argparse.Namespace) -> tuple[Policy, Setup]:
 def _from_config(
     file: str, name: str, chosen: dict[str, Any], overrides: dict[str, Any]
 ) -> tuple[Policy, Setup]:
-    from ..config import load_config
-    from ..io.mountinfo import MountTable
+    from ..settings.config import load_config
+    from ..system.mountinfo import MountTable
     from ..watch.discovery import matches
 
     config, path = load_config(file), options.absolute_path(name)

@@ -6,7 +6,7 @@ import argparse
 
 from ..control import client
 from ..errors import PrefetchError, UsageError
-from ..units import printable
+from ..settings.units import printable
 from . import flags
 from .output import conclude, failed, print_json
 from .progress import Progress

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..errors import PrefetchError, UsageError
 from ..model import TableStatus
-from ..units import format_size, printable
+from ..settings.units import format_size, printable
 from ..worker.messages import Wait
 from ..worker.oneshot import ask_worker
 from .flags import add_outcome

@@ -1,1 +1,1 @@
-"""How the daemon is spoken to: its socket, its metrics and systemd."""
+"""How the daemon is spoken to: its socket and its metrics."""

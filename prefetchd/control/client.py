@@ -11,19 +11,15 @@ import os
 import time
 
 from ..errors import DaemonError, PrefetchError, TimedOutError
+from ..settings.sockets import socket_path
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-DEFAULT_SOCKET = "/run/prefetchd/control.sock"
 # The daemon answers at once, or sends progress twice a second.
 _SILENCE_SECONDS = 15.0
-
-
-def socket_path(given: str | None = None) -> str:
-    return os.path.expanduser(given or os.environ.get("PREFETCHD_SOCKET") or DEFAULT_SOCKET)
 
 
 def naming(name: str) -> dict[str, str]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import trio
 
-from ..config import Config
 from ..errors import StalledError, UsageError, suggestion
-from ..io.mountinfo import MountTable
 from ..model import Limits, Policy, TableStatus
+from ..settings.config import Config
+from ..system.mountinfo import MountTable
 from ..watch.discovery import is_glob, matches
 from ..worker.messages import Answer, Count, Key, Setup, Wait
 from .holds import Hold

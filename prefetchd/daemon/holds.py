@@ -7,9 +7,9 @@ import time
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from ..config import DaemonSettings
 from ..errors import ConfigError, DeniedError, PrefetchError, UsageError
-from ..units import format_duration
+from ..settings.config import DaemonSettings
+from ..settings.units import format_duration
 from ..worker.messages import Key, Pin
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import logging
 
 from ..model import TableStatus
-from ..units import format_size
+from ..settings.units import format_size
 from ..worker.messages import Key
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import trio
 
-from ..config import Config, load_config
 from ..control import server
-from ..control.notify import notify, watchdog_seconds
 from ..errors import ConfigError
-from ..options import absolute_path
+from ..settings.config import Config, load_config
+from ..settings.options import absolute_path
+from ..system.notify import notify, watchdog_seconds
 from .fleet import Fleet
 from .holds import Holds
 from .requests import Requests

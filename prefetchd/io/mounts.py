@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..errors import from_os_error
 from ..model import Limits
-from .mountinfo import MountEntry, MountTable
+from ..system.mountinfo import MountEntry, MountTable
 from .pool import Pool
 from .profiles import Profile, profile_for
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ..errors import CorruptError, UnreachableError, from_os_error
 from ..model import File, FilePlan
-from ..source import Polling, is_under
+from ..system.source import Polling, is_under
 from .files import fresh_signature
 from .mounts import Mount, Mounts
 from .pool import Batch, Lane, current_batch

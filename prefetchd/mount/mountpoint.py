@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 
 from ..errors import MountError, UsageError
-from ..io.mountinfo import MountEntry, MountTable
+from ..system.mountinfo import MountEntry, MountTable
 
 log = logging.getLogger(__name__)
 TYPE = "fuse.prefetchd"

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import pyfuse3
 from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, RequestContext
 
-from . import attributes
+from ..system import attributes
 from .blocks import Blocks, Handle
 from .origin import ACL
 from .store import Store

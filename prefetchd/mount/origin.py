@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..io.mountinfo import MountTable
+from ..system.mountinfo import MountTable
 
 Path = tuple[bytes, ...]  # names, from the origin's root
 ACL = b"system.posix_acl_access"

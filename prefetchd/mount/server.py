@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import pyfuse3
 import trio
 
-from ..control.notify import notify
 from ..errors import MountError, UsageError
-from ..source import is_under
-from ..units import format_size
+from ..settings.units import format_size
+from ..system.notify import notify
+from ..system.source import is_under
 from . import cachedir, mountpoint
 from .blocks import Blocks
 from .operations import Operations

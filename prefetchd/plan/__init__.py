@@ -1,7 +1,7 @@
 """A version and a selection in, byte ranges out."""
 
 from ..model import Plan, Selection, Snapshot
-from ..source import Source
+from ..system.source import Source
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

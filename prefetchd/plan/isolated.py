@@ -3,55 +3,95 @@
 There is one helper for each worker, started on first use, and it ends when its pipe closes.
 """
 
+import contextlib
 import os
 import pickle
+import signal
+import socket
 import subprocess
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
-from ..errors import CorruptError, PrefetchError
+from ..errors import CorruptError, PrefetchError, ReadError
+from ..system.launch import python_running
 
 T = TypeVar("T")
-_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_START = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve()"
+# How long each try may take. A second one is for a helper that was stuck, not slow.
+_TRIES_SECONDS = (20.0, 120.0)
+# A parser brings these on itself. Any other end, such as the OOM killer's, says nothing of a file.
+_CRASHES = {-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                python_running(__name__, "serve"),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+
+    def ask(self, request: object, seconds: float) -> object:
+        self._socket.settimeout(seconds)
+        self._socket.sendall(pickle.dumps(request))
+        with self._socket.makefile("rb") as answers:
+            return pickle.load(answers)
+
+    def end(self) -> int | None:
+        """Its exit code, if it had ended by itself. One that a hung mount holds is left to it."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(0.5)
+        code = self.process.returncode
+        self.process.kill()
+        self._socket.close()
+        return code
+
+
 _lock = threading.Lock()
-_helpers: list[subprocess.Popen[bytes]] = []
+_helpers: list[_Helper] = []
 
 
-def isolated(path: str, function: Callable[..., T], *arguments: object) -> T:
-    """`function(*arguments)`, which parses the file at `path`. Its crash is that file's fault."""
-    with _lock:
-        if not _helpers or _helpers[0].poll() is not None:
-            pipe, argv = subprocess.PIPE, [sys.executable, "-P", "-c", _START, _HOME]
-            _helpers[:] = [
-                subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-            ]
-        helper = _helpers[0]
-        assert helper.stdin and helper.stdout
-        try:
-            pickle.dump((function, arguments), helper.stdin)
-            helper.stdin.flush()
-            result = pickle.load(helper.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            _helpers.pop().kill()
-            helper.wait()
-            raise CorruptError(f"{path}: damaged: it crashed its parser", path) from None
-    if isinstance(result, PrefetchError):
-        raise result
-    return cast(T, result)
+def isolated(
+    path: str,
+    function: Callable[..., T],
+    *arguments: object,
+    tries: Sequence[float] = _TRIES_SECONDS,
+) -> T:
+    """`function(*arguments)`, which parses the file at `path`.
+
+    The file counts as damaged only if it crashes a new helper at every try.
+    """
+    endings = set()
+    for seconds in tries:
+        with _lock:
+            helper = _helpers.pop() if _helpers else _Helper()
+            try:
+                result = helper.ask((function, arguments), seconds)
+            except (OSError, EOFError, pickle.UnpicklingError):
+                endings.add(helper.end())
+                continue
+            _helpers.append(helper)
+        if isinstance(result, PrefetchError):
+            raise result
+        return cast(T, result)
+    if endings <= _CRASHES:
+        raise CorruptError(f"{path}: damaged: it crashed its parser", path)
+    what = "did not answer; is the mount hung" if None in endings else "ended; was it out of memory"
+    raise ReadError(f"{path}: the process that decodes it {what}?", path)
 
 
 def serve() -> None:
-    with open(0, "rb") as requests, open(os.dup(1), "wb") as answers:
-        os.dup2(2, 1)  # what a library prints must not get among the answers
+    parent = socket.socket(fileno=0)
+    parent.setblocking(True)
+    with parent.makefile("rb") as requests:
         while requests.peek(1):
             function, arguments = pickle.load(requests)
             try:
                 result = function(*arguments)
             except PrefetchError as error:
                 result = error
-            pickle.dump(result, answers)
-            answers.flush()
+            parent.sendall(pickle.dumps(result))
     os._exit(0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..errors import CorruptError, PrefetchError, UsageError
 from ..model import File, FilePlan, Selection
 from ..ranges import merge
-from ..source import Source
+from ..system.source import Source
 
 _MOST_WARNINGS = 20
 

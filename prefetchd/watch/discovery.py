@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from ..errors import BadFileError, NotYetError
 from ..model import Policy
-from ..source import Source
+from ..system.source import Source
 from .table import watcher_type
 
 

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from ..errors import CorruptError, FileMissingError, NotYetError, VersionGoneError
 from ..model import File, Selection, Snapshot
-from ..source import Source, inside, read_json_object
+from ..system.source import Source, inside, read_json_object
 
 MAX_REF_BYTES = 1 << 20
 _MANIFEST = re.compile(r"([0-9]{1,20})\.manifest")

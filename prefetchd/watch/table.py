@@ -2,7 +2,7 @@
 
 from ..errors import NotYetError
 from ..model import Selection, Snapshot
-from ..source import Source
+from ..system.source import Source
 from .lance import LanceWatcher
 from .timeseries import TimeSeriesWatcher
 

@@ -2,7 +2,7 @@
 
 from ..errors import CorruptError, NotYetError, VersionGoneError
 from ..model import Selection, Snapshot
-from ..source import Source, check_size
+from ..system.source import Source, check_size
 
 
 class TimeSeriesWatcher:

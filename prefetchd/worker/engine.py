@@ -12,7 +12,7 @@ from ..errors import MountError, NotYetError, PrefetchError, StalledError
 from ..io.mounts import Mounts
 from ..io.pool import Lane
 from ..model import Limits, TableStatus
-from ..units import format_duration
+from ..settings.units import format_duration
 from ..watch.hints import Hints
 from .job import Job, Surroundings
 from .messages import Answer, Count, Crash, Forget, Key, Query, Report, Request, Setup, Update, Wait

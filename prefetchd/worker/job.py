@@ -19,7 +19,7 @@ from ..io.reader import Reader
 from ..ledger import Claim
 from ..model import Plan, Policy, Snapshot, TableStatus
 from ..reconcile import Overseer, Reconciler
-from ..units import format_size
+from ..settings.units import format_size
 from ..watch.table import TableWatcher
 from .messages import Count, Crash, Key, Setup
 from .progress import Speedometer

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import PrefetchError, StalledError, TimedOutError
 from ..model import TableStatus
-from ..units import format_duration
+from ..settings.units import format_duration
 from .messages import Answer, Crash, Frames, Query, Setup, Update, Wait, frame
 from .process import WorkerProcess
 

@@ -9,12 +9,9 @@ from __future__ import annotations
 import os
 import socket
 import subprocess
-import sys
 
 from ..errors import PrefetchError
-
-_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_START = "import sys; sys.path.append(sys.argv[1]); from prefetchd.worker.main import main; main()"
+from ..system.launch import python_running
 
 
 class WorkerProcess:
@@ -36,7 +33,7 @@ class WorkerProcess:
         self._stderr = open(os.memfd_create("prefetchd-worker"), "rb")  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, _HOME],
+                python_running("prefetchd.worker.main", "main"),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr,

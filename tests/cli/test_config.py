@@ -2,8 +2,8 @@
 
 import pytest
 
-from prefetchd.config import load_config
 from prefetchd.errors import ConfigError
+from prefetchd.settings.config import load_config
 
 from ..support.commands import daemon, run, run_json
 from ..support.sites import write

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from prefetchd.io.mountinfo import parse_entry
 from prefetchd.io.profiles import profile_for
 from prefetchd.model import File, Limits
+from prefetchd.system.mountinfo import parse_entry
 
 from ..support import mounts
 from ..support.commands import daemon, run, run_json

@@ -6,8 +6,8 @@ import prefetchd
 from prefetchd.io.mounts import Mounts
 from prefetchd.io.pool import Lane
 from prefetchd.io.reader import Reader
-from prefetchd.options import parse_selection
 from prefetchd.plan import Planner
+from prefetchd.settings.options import parse_selection
 from prefetchd.watch.table import TableWatcher
 
 from .processes import program

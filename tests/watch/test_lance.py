@@ -9,7 +9,7 @@ import lance
 import pytest
 
 from prefetchd.errors import NotYetError, VersionGoneError
-from prefetchd.source import Polling
+from prefetchd.system.source import Polling
 
 from ..support.judging import Follower, Recorder
 from ..support.processes import until

@@ -1,7 +1,7 @@
 """How to read so that each kind of mount caches, and how to tell that it did."""
 
 from ...model import Limits
-from ..mountinfo import MountEntry
+from ...system.mountinfo import MountEntry
 from .base import Finding, Profile
 
 __all__ = ["Finding", "Profile", "profile_for"]

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from ...model import File, Limits
 from ...ranges import Range, Ranges, align, split
-from ...source import Polling
+from ...system.mountinfo import MountEntry
+from ...system.source import Polling
 from ..files import REQUEST_BYTES, Advance, chunks
-from ..mountinfo import MountEntry
 
 
 class Finding(NamedTuple):

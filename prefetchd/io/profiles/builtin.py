@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...model import File, Limits
-from ...mount import attributes
 from ...ranges import Range, Ranges, align, intersect, merge, split
-from ...source import Polling
+from ...system import attributes
+from ...system.mountinfo import MountEntry
+from ...system.source import Polling
 from ..files import Advance, touch
-from ..mountinfo import MountEntry
 from .base import Finding, Profile
 
 

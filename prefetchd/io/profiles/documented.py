@@ -2,8 +2,8 @@
 
 from ...model import File, Limits
 from ...ranges import Ranges
-from ...source import Polling
-from ..mountinfo import MountEntry
+from ...system.mountinfo import MountEntry
+from ...system.source import Polling
 from .arguments import owner_of, server_arguments
 from .base import Finding, Profile
 

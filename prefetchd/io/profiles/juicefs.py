@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from ...model import File, Limits
 from ...ranges import Range, Ranges, intersect, merge, split
-from ...source import Polling
+from ...system.mountinfo import MountEntry
+from ...system.source import Polling
 from ..files import Advance, touch
-from ..mountinfo import MountEntry
 from .base import Finding, Profile
 from .juicefs_files import CHUNK_BYTES, Block, can_ask, read_config, read_counters
 from .juicefs_layout import Layouts

@@ -5,9 +5,9 @@ import os
 
 from ...model import File, Limits
 from ...ranges import Range, Ranges, merge, split
-from ...source import Polling
+from ...system.mountinfo import MountEntry
+from ...system.source import Polling
 from ..files import open_for_reading
-from ..mountinfo import MountEntry
 from .base import Finding, Profile
 
 

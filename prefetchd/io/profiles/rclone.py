@@ -9,10 +9,10 @@ from collections.abc import Iterable
 
 from ...model import File, Limits
 from ...ranges import Range, Ranges, align, intersect, merge, split, subtract
-from ...source import Polling
-from ...units import format_duration, format_size
+from ...settings.units import format_duration, format_size
+from ...system.mountinfo import MountEntry
+from ...system.source import Polling
 from ..files import Advance, open_for_reading, touch
-from ..mountinfo import MountEntry
 from .arguments import owner_of, server_arguments
 from .base import Finding, Profile
 

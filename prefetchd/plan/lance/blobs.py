@@ -7,7 +7,7 @@ from typing import Any
 from ...errors import CorruptError, FileMissingError, UnreachableError
 from ...model import File, FilePlan
 from ...ranges import Range, Ranges, merge, subtract, total, within
-from ...source import Source, inside
+from ...system.source import Source, inside
 from ..isolated import isolated
 from ..parts import Part
 from .footer import Footer

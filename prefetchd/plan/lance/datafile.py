@@ -3,7 +3,7 @@
 from ...errors import CorruptError
 from ...model import File, FilePlan
 from ...ranges import Range, merge, total
-from ...source import Source
+from ...system.source import Source
 from ..parts import Part, sized_file
 from . import blobs
 from .footer import Footer

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ...errors import CorruptError
 from ...model import File
 from ...ranges import Range, merge, total
-from ...source import Source
+from ...system.source import Source
 from .proto import decode
 
 MAX_METADATA_BYTES = 256 << 20

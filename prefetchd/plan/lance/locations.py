@@ -5,7 +5,7 @@ import re
 from urllib.parse import unquote
 
 from ...errors import CorruptError, UnreachableError
-from ...source import Source, inside, is_under
+from ...system.source import Source, inside, is_under
 from .manifest import Manifest
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*:/")

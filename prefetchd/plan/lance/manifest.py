@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ...errors import CorruptError
 from ...model import File
-from ...source import Source, check_size
+from ...system.source import Source, check_size
 from .proto import decode, decode_text
 
 MAX_MANIFEST_BYTES = 1 << 30

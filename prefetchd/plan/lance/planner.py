@@ -7,7 +7,7 @@ from operator import attrgetter
 from ...errors import FileMissingError, UnreachableError
 from ...model import FilePlan, Plan, Selection, Snapshot
 from ...ranges import total
-from ...source import Source
+from ...system.source import Source
 from ..columns import Column, select_leaves
 from ..parts import Part, few_warnings, merged_files, refuse_options, summed_costs
 from . import share

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...errors import ReadError, UsageError
 from ...model import Snapshot
-from ...source import Source
+from ...system.source import Source
 from ..columns import Column
 from .fragments import Fragment
 from .pylance import LanceRefusal, asking_lance

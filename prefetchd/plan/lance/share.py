@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ...model import Selection
-from ...units import format_size
+from ...settings.units import format_size
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from ...errors import CorruptError, UnsupportedError
 from ...model import File, FilePlan
-from ...source import Source, inside, read_json_object
-from ...times import parse_time
+from ...settings.times import parse_time
+from ...system.source import Source, inside, read_json_object
 
 MAX_COMMIT_BYTES = 64 << 20
 _PROTOCOL = 7

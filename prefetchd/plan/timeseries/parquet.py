@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...errors import CorruptError
 from ...model import File
 from ...ranges import Range
-from ...source import Source
+from ...system.source import Source
 from ..isolated import isolated
 
 MAX_FOOTER_BYTES = 256 << 20

@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import CorruptError
 from ...model import File, FilePlan, Plan, Selection, Snapshot
 from ...ranges import merge
-from ...source import Source
+from ...system.source import Source
 from ..columns import MAX_NESTING, Column, select_leaves
 from ..parts import Part, few_warnings, merged_files, refuse_options, sized_file, summed_costs
 from .log import Layout, Log, Segment

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...errors import UsageError
 from ...model import Selection
-from ...times import NANOSECONDS, Bound, format_time, parse_bound
+from ...settings.times import NANOSECONDS, Bound, format_time, parse_bound
 
 
 class Window(NamedTuple):

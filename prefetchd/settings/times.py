@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
-from .errors import UsageError
+from ..errors import UsageError
 from .units import parse_duration
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -6,7 +6,7 @@ import select
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..source import is_under
+from .source import is_under
 
 _MOUNTINFO = "/proc/self/mountinfo"
 _LOCAL_TYPES = frozenset(

@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import api
-from .errors import PrefetchError
-from .mount import attributes, mountpoint
-from .units import format_size
+from .. import api
+from ..errors import PrefetchError
+from ..mount import mountpoint
+from ..settings.units import format_size
+from ..system import attributes
 
 _COLUMNS = ["id", "label", "embedding"]
 _FRAGMENTS, _ROWS, _DIMENSIONS, _IMAGE_BYTES = 4, 4096, 512, 16_000

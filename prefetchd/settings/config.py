@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..errors import ConfigError, UsageError, suggestion
+from ..model import Limits, Policy
 from . import options
-from .control.client import socket_path
-from .errors import ConfigError, UsageError, suggestion
-from .model import Limits, Policy
+from .sockets import socket_path
 from .units import parse_duration
 
 MAX_CONFIG_BYTES = 4 << 20

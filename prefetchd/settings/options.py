@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .errors import UsageError, suggestion
-from .model import Limits, Selection
+from ..errors import UsageError, suggestion
+from ..model import Limits, Selection
 from .units import parse_duration, parse_rate, parse_size
 
 Parser = Callable[[Any], Any]

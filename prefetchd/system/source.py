@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from .errors import CorruptError
-from .model import File, FilePlan
-from .units import format_size
+from ..errors import CorruptError
+from ..model import File, FilePlan
+from ..settings.units import format_size
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .errors import UsageError
+from ..errors import UsageError
 
 _SIZES = {"b": 1}
 for _power, _prefix in enumerate("kmgt", 1):

@@ -1,0 +1,1 @@
+"""What users write: options, config files, sizes and times."""

@@ -1,0 +1,1 @@
+"""What several processes share of the system: its mounts, its files and its service manager."""
