@@ -34,7 +34,7 @@ from prefetchd.io import mounts, pool
 from prefetchd.model import Policy, Selection
 from prefetchd.worker import queries
 """,
-    work="queries.plan(mounts.Mounts(), Policy('', path, Selection(tuple(columns))), pool.Lane())",
+    work="queries.plan(mounts.Mounts(), Policy('', path, Selection(tuple(columns))), pool.Call())",
 )
 _PYLANCE = _MEASURE.format(
     imports="import lance, lance.file",

@@ -5,11 +5,12 @@ import warnings
 from typing import Any
 
 from .control import client
+from .core.requests import Setup, Wait
 from .errors import PrefetchError, UnverifiedError
 from .model import FilePlan, Limits, Plan, Policy, TableStatus
 from .settings.options import LIMITS, absolute_path, integer, parse_limits, parse_selection, text
 from .settings.units import parse_duration
-from .worker.messages import Query, Setup, Wait
+from .worker.messages import Query
 from .worker.oneshot import ask_worker
 
 __all__ = ["FilePlan", "Plan", "PrefetchError", "TableStatus", "plan_table", "wait", "warm"]
@@ -30,9 +31,10 @@ def _request(table: StrPath, options: dict[str, Any]) -> tuple[Policy, Limits]:
 
 def _checked(status: TableStatus, require_verified: bool) -> TableStatus:
     if not status.verified:
+        message = client.unverified(status.path, status.why_unverified)
         if require_verified:
-            raise UnverifiedError(client.unverified(status.path), status.path)
-        warnings.warn(client.unverified(status.path), RuntimeWarning, stacklevel=3)
+            raise UnverifiedError(message, status.path)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     return status
 
 

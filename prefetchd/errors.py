@@ -118,6 +118,10 @@ class CorruptError(BadFileError):
     kind = "corrupt"
 
 
+class ReplacedError(BadFileError):
+    kind = "replaced"
+
+
 class UnsupportedError(BadFileError):
     kind = "unsupported"
 

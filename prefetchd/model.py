@@ -4,10 +4,18 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from .errors import PrefetchError
-from .ranges import Ranges, total
+from .ranges import Range, Ranges, total
 
 SCHEMA = 1
 State = Literal["waiting", "warming", "warm", "over_budget", "stalled", "paused", "failed"]
+
+
+class Reference(NamedTuple):
+    """Which version of a table: a number, a tag, or else the latest of a branch or of main."""
+
+    version: int | None = None
+    tag: str | None = None
+    branch: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +42,10 @@ class Selection:
     since: str | None = None
     until: str | None = None
 
+    @property
+    def reference(self) -> Reference:
+        return Reference(self.version, self.tag, self.branch)
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -55,6 +67,14 @@ class Policy:
     selection: Selection
     priority: int = 0
     literal: bool = False  # whether `path` is no glob, whatever characters it has
+
+    @property
+    def is_glob(self) -> bool:
+        return not self.literal and has_wildcard(self.path)
+
+
+def has_wildcard(text: str) -> bool:
+    return "*" in text or "?" in text or "[" in text
 
 
 # A plan holds one File and one FilePlan for each of up to a million files: tuples are lighter.
@@ -84,6 +104,25 @@ class FilePlan(NamedTuple):
     @property
     def size(self) -> int:
         return self.file.size
+
+
+class Want(NamedTuple):
+    """What one cache must hold for the planned bytes of one file."""
+
+    cache: int
+    file: File
+    ranges: Ranges
+    cover: Ranges  # what must be cached for reads of `ranges` not to wait for the store
+    footprint: Ranges  # what the cache holds once `cover` is fetched
+    movable: bool = False  # a pointer, such as a tag: once it has moved on, it need not be cached
+
+
+class Piece(NamedTuple):
+    """One fetch."""
+
+    span: Range
+    cost: int  # what it takes of the rate before it starts
+    again: bool = False  # it was read before, so the kernel may have its pages
 
 
 class Snapshot(NamedTuple):
@@ -154,6 +193,7 @@ class TableStatus(NamedTuple):
     missing_bytes: int | None = None  # what the last pass found absent; None without evidence
     bytes_per_second: int | None = None
     seconds_left: int | None = None
+    why_unverified: str | None = None  # for a table that is warm and not verified
 
     def to_json(self) -> dict[str, Any]:
         error = self.error.to_json() if self.error else None

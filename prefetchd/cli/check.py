@@ -4,11 +4,12 @@ import argparse
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ..core.requests import Setup
 from ..errors import ConfigError, NotYetError, PrefetchError, UsageError
 from ..model import Limits, Policy
 from ..settings.config import Config, load_config
 from ..settings.units import printable
-from ..worker.messages import Query, Setup
+from ..worker.messages import Query
 from ..worker.oneshot import ask_worker
 from .flags import add_json, add_timeout
 from .output import print_json

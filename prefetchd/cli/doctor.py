@@ -3,10 +3,11 @@
 import argparse
 from typing import Any
 
+from ..core.requests import Setup
 from ..model import Limits, Policy, Selection
 from ..settings.options import absolute_path
 from ..settings.units import format_duration, format_size, printable
-from ..worker.messages import Query, Setup
+from ..worker.messages import Query
 from ..worker.oneshot import ask_worker
 from .flags import add_json, add_timeout
 from .output import columns, print_json

@@ -42,9 +42,10 @@ def conclude(tables: Sequence[dict[str, Any]], require_verified: bool) -> None:
         for warning in table["warnings"]:
             complain("warning", warning)
         if not table["verified"]:
+            message = f"not verified: {unverified(table['path'], table.get('why_unverified'))}"
             if require_verified:
-                raise UnverifiedError(f"not verified: {unverified(table['path'])}", table["path"])
-            complain("warning", f"not verified: {unverified(table['path'])}")
+                raise UnverifiedError(message, table["path"])
+            complain("warning", message)
 
 
 def failed(table: dict[str, Any], error: PrefetchError) -> dict[str, Any]:

@@ -70,6 +70,7 @@ _VERSIONS = ("target_version", "warm_version")
 
 def _notes(table: dict[str, Any]) -> list[str]:
     notes = [table["error"]["message"]] if table["error"] else []
+    notes += [f"not verified: {why}"] if (why := table.get("why_unverified")) else []
     notes += [f"share: {table['share']}"] if table["share"] else []
     notes += [f"warning: {warning}" for warning in table["warnings"]]
     for hold in table.get("holds", ()):

@@ -4,10 +4,10 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
+from ..core.requests import Setup
 from ..errors import UsageError, suggestion
 from ..model import Limits, Policy
 from ..settings import options
-from ..worker.messages import Setup
 
 _SPELLINGS = {"blobs": "--no-blobs", "map_bases": "--map-base"}
 _NAME_LISTS = ("columns", "exclude_columns")

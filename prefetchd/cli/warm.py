@@ -3,10 +3,10 @@
 import argparse
 from typing import Any, Literal
 
+from ..core.requests import Wait
 from ..errors import PrefetchError, UsageError
 from ..model import TableStatus
 from ..settings.units import format_size, printable
-from ..worker.messages import Wait
 from ..worker.oneshot import ask_worker
 from .flags import add_outcome
 from .output import conclude, failed, print_json

@@ -27,8 +27,8 @@ def naming(name: str) -> dict[str, str]:
     return {"name": name, "path": os.path.abspath(os.path.expanduser(name))}
 
 
-def unverified(path: str) -> str:
-    return f"{path} was read, but there is no evidence that it is all cached; see prefetchd doctor"
+def unverified(path: str, why: str | None) -> str:
+    return f"{path} was read, but may not all be cached: {why or 'see prefetchd doctor'}"
 
 
 def call(

@@ -1,21 +1,20 @@
-"""Prometheus metrics, served over HTTP from the daemon's own event loop."""
+"""Prometheus metrics. A scrape runs in a thread of the library's, and asks the event loop."""
 
 import contextlib
-import socket
 from collections.abc import Callable, Iterator
-from typing import NoReturn, get_args
+from typing import get_args
 
 import trio
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 
+from ..core.requests import Count
 from ..errors import ConfigError
 from ..model import State, TableStatus
-from ..worker.messages import Count
 
 _LABELS = ["table", "path"]
 _BUCKETS = (0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 900, 3600, 14400)
-_MOST_CLIENTS = 16
+_IDLE_SECONDS = 10
 
 
 def _behind(status: TableStatus) -> int | None:
@@ -44,9 +43,11 @@ def _labels(name: str, path: str) -> list[str]:
 
 
 class Metrics:
-    def __init__(self, statuses: Callable[[], list[TableStatus]]) -> None:
-        self._statuses = statuses
-        self._registry = registry = CollectorRegistry()
+    def __init__(self, address: tuple[str, int]) -> None:
+        self._statuses: Callable[[], list[TableStatus]] = list
+        self._counted: dict[tuple[str, str], set[str]] = {}  # each table's kinds of error
+        registry = CollectorRegistry()
+        registry.register(self)  # first, so that it drops series before the others list them
         self._counters = {
             what: Counter(f"prefetchd_{what}_bytes", meaning, _LABELS, registry=registry)
             for what, meaning in {
@@ -64,10 +65,38 @@ class Metrics:
             buckets=_BUCKETS,
             registry=registry,
         )
-        registry.register(self)
+        try:
+            server, _ = start_http_server(address[1], address[0], registry)
+        except OSError as error:
+            problem = f"cannot serve metrics on {address[0]}:{address[1]}: {error.strerror}"
+            raise ConfigError(f"{problem}; change metrics under [daemon]") from None
+        # Or each idle connection would keep a thread for good, and its end would be logged.
+        vars(server).update(handle_error=lambda *_: None)
+        server.RequestHandlerClass.timeout = _IDLE_SECONDS  # type: ignore[attr-defined]
+        server.socket.listen(128)
+
+    def follow(self, statuses: Callable[[], list[TableStatus]]) -> None:
+        """Call from the event loop."""
+        token = trio.lowlevel.current_trio_token()
+
+        def current() -> list[TableStatus]:
+            self._drop_all_but(found := statuses())
+            return found
+
+        self._statuses = lambda: trio.from_thread.run_sync(current, trio_token=token)
+
+    def _drop_all_but(self, statuses: list[TableStatus]) -> None:
+        for table in self._counted.keys() - {(status.name, status.path) for status in statuses}:
+            labels = _labels(*table)
+            for kind in self._counted.pop(table) - {""}:
+                self._errors.remove(*labels, kind)
+            for metric in (*self._counters.values(), self._latency):
+                with contextlib.suppress(KeyError):
+                    metric.remove(*labels)
 
     def count(self, count: Count) -> None:
         labels = _labels(count.key.name, count.key.path)
+        self._counted.setdefault(count.key[:2], set()).add(count.kind)
         if count.what == "error":
             self._errors.labels(*labels, count.kind).inc(count.amount)
         elif count.what != "commit_to_warm":
@@ -88,44 +117,3 @@ class Metrics:
                 if (value := value_of(status)) is not None:
                     family.add_metric(labels, value)
             yield family
-
-    async def serve(self, listener: socket.socket) -> NoReturn:
-        room = trio.Semaphore(_MOST_CLIENTS)
-
-        async def answer(stream: trio.SocketStream) -> None:
-            with (
-                trio.move_on_after(5),
-                contextlib.suppress(trio.BrokenResourceError, trio.WouldBlock),
-            ):
-                room.acquire_nowait()
-                try:
-                    await self._answer(stream)
-                finally:
-                    room.release()
-
-        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
-        await trio.serve_listeners(answer, listeners)
-
-    async def _answer(self, stream: trio.SocketStream) -> None:
-        request = b""
-        while b"\r\n\r\n" not in request and b"\n\n" not in request:
-            data = await stream.receive_some(8192)
-            if not data or len(request := request + data) > 32768:
-                return
-        found = request.startswith((b"GET /metrics ", b"GET /metrics?", b"GET / "))
-        body = generate_latest(self._registry) if found else b"see /metrics\n"
-        head = (
-            f"HTTP/1.1 {'200 OK' if found else '404 Not Found'}\r\nConnection: close\r\n"
-            f"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-            f"Content-Length: {len(body)}\r\n\r\n"
-        )
-        await stream.send_all(head.encode() + body)
-
-
-def metrics_listener(address: tuple[str, int]) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    try:
-        return socket.create_server(address, family=family)
-    except OSError as error:
-        problem = f"cannot serve metrics on {address[0]}:{address[1]}: {error.strerror}"
-        raise ConfigError(f"{problem}; change metrics under [daemon]") from None

@@ -31,7 +31,11 @@ class Caller(NamedTuple):
 
     @property
     def is_admin(self) -> bool:
-        return self.uid in (0, os.geteuid())
+        return _is_admin(self.uid)
+
+
+def _is_admin(uid: int) -> bool:
+    return uid in (0, os.geteuid())
 
 
 Handler = Callable[[dict[str, Any], Caller], Awaitable[dict[str, Any]]]
@@ -83,9 +87,12 @@ async def serve(listener: socket.socket, handler: Handler) -> NoReturn:
         _, uid, _ = struct.unpack("iII", credentials)
         clients[uid] += 1
         try:
-            crowded = clients[uid] > MAX_CLIENTS_PER_USER or (uid and clients.total() > MAX_CLIENTS)
+            # The admin's jobs may be many, and must never keep the admin out.
+            crowded = not _is_admin(uid) and (
+                clients[uid] > MAX_CLIENTS_PER_USER or clients.total() > MAX_CLIENTS
+            )
             with connection, contextlib.suppress(trio.BrokenResourceError, trio.TooSlowError):
-                await _converse(trio.SocketStream(connection), uid, handler, bool(crowded))
+                await _converse(trio.SocketStream(connection), uid, handler, crowded)
         finally:
             clients[uid] -= 1
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import trio
 
+from ..core.requests import Answer, Count, Key, Setup, Wait
 from ..errors import StalledError, UsageError, suggestion
 from ..model import Limits, Policy, TableStatus
 from ..settings.config import Config
 from ..system.mountinfo import MountTable
-from ..watch.discovery import is_glob, matches
-from ..worker.messages import Answer, Count, Key, Setup, Wait
+from ..watch.discovery import matches
 from .holds import Hold
 from .journal import Journal
 from .supervisor import Supervisor
@@ -25,7 +25,7 @@ class Target(NamedTuple):
 
 
 def covers(policy: Policy, path: str) -> bool:
-    return path == policy.path or (is_glob(policy) and matches(path, policy.path))
+    return path == policy.path or (policy.is_glob and matches(path, policy.path))
 
 
 class Fleet:
@@ -92,7 +92,7 @@ class Fleet:
                 targets.append(Target(policy))
             elif covers(policy, path):
                 targets.append(Target(policy, path))
-            elif is_glob(policy):
+            elif policy.is_glob:
                 listed = (status.path for status in self.statuses([Target(policy)]))
                 targets += [Target(policy, own) for own in listed if resolve(own) == real]
         if not targets:

@@ -7,10 +7,10 @@ import time
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from ..core.requests import Key, Pin
 from ..errors import ConfigError, DeniedError, PrefetchError, UsageError
 from ..settings.config import DaemonSettings
 from ..settings.units import format_duration
-from ..worker.messages import Key, Pin
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,12 @@ class Hold(NamedTuple):
 
 
 class Holds:
-    """A change is on disk before it takes effect."""
+    """A new hold is on disk before it takes effect."""
 
     def __init__(self, state_dir: str) -> None:
         self._path = os.path.join(state_dir, "holds.json")
         self.all: tuple[Hold, ...] = self._load()
+        self._unstored = False
 
     def checked_ttl(self, id_: str, ttl: float | None, settings: DaemonSettings) -> float:
         if not 0 < len(id_) <= MAX_ID_LENGTH or not id_.isprintable():
@@ -73,9 +74,20 @@ class Holds:
             raise DeniedError(
                 f'the hold "{id_}" is another user\'s; only they or root may release it'
             )
-        if own:
-            self._store(tuple(hold for hold in self.all if hold not in own))
+        if own:  # even if the disk is full: room that a job has given up must not stay taken
+            self.all, self._unstored = tuple(hold for hold in self.all if hold not in own), True
+            if error := self.catch_up():
+                log.warning("%s; hold=%s would come back if the daemon restarted now", error, id_)
         return len(own)
+
+    def catch_up(self) -> PrefetchError | None:
+        """Stores the releases that could not be stored when they were made."""
+        try:
+            if self._unstored:
+                self._store(self.all)
+        except PrefetchError as error:
+            return error
+        return None
 
     def expire(self) -> list[Hold]:
         """The file is left as it is: expired holds are skipped when it is read."""
@@ -132,4 +144,4 @@ class Holds:
         except OSError as error:
             problem = f"cannot store holds in {directory}: {error.strerror}"
             raise PrefetchError(f"{problem}; set state_dir under [daemon]", directory) from None
-        self.all = holds
+        self.all, self._unstored = holds, False

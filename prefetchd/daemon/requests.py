@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..control.server import Caller
+from ..core.requests import Key, Pin
 from ..errors import DeniedError, NotYetError, UsageError
 from ..model import SCHEMA, TableStatus
-from ..watch.discovery import is_glob
-from ..worker.messages import Key, Pin
 from .fleet import Fleet, Target
 from .holds import Hold, Holds
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Json = dict[str, Any]
+_LONGEST_NAME = 4096
 
 
 def _optional(request: Json, key: str, kind: type[T]) -> T | None:
@@ -68,7 +68,10 @@ class Requests:
 
     def _targets(self, request: Json) -> list[Target]:
         name = _required(request, "name", str)
-        return self._fleet.find(name, (_optional(request, "path", str) or name)[:4096])
+        path = _optional(request, "path", str) or name
+        if max(len(name), len(path)) > _LONGEST_NAME:
+            raise UsageError(f"a table's name or path may have {_LONGEST_NAME} characters at most")
+        return self._fleet.find(name, path)
 
     def _listing(self, statuses: list[TableStatus]) -> Json:
         tables = {(status.name, status.path): status.to_json() for status in statuses}
@@ -83,7 +86,7 @@ class Requests:
     async def _wait(self, request: Json, caller: Caller) -> Json:
         fleet, targets = self._fleet, self._targets(request)
         version, hold_id = _optional(request, "version", int), _optional(request, "hold", str)
-        if request.get("single") and any(is_glob(t.policy) and not t.path for t in targets):
+        if request.get("single") and any(t.policy.is_glob and not t.path for t in targets):
             raise UsageError(f'"{targets[0].policy.name}" is a glob; name one table by its path')
         if hold_id is not None:  # refuse now, not after an hour of warming
             trial = self._new_holds(request, hold_id, caller, fleet.statuses(targets))
@@ -106,7 +109,7 @@ class Requests:
         version, tables = _required(request, "version", int), []
         for target in self._targets(request):
             statuses, selection = self._fleet.statuses([target]), target.policy.selection
-            unmatched = is_glob(target.policy) and statuses[0].path == target.policy.path
+            unmatched = target.policy.is_glob and statuses[0].path == target.policy.path
             if len(statuses) > 1 or unmatched:
                 raise UsageError(f'"{target.policy.name}" is a glob; name one table by its path')
             if selection.tag and statuses[0].target_version is None:

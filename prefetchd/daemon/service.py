@@ -5,6 +5,7 @@ import resource
 import signal
 import socket
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -16,6 +17,9 @@ from ..system.notify import notify, watchdog_seconds
 from .fleet import Fleet
 from .holds import Holds
 from .requests import Requests
+
+if TYPE_CHECKING:
+    from ..control.metrics import Metrics
 
 log = logging.getLogger(__name__)
 _FIXED_AT_START = ("socket", "state_dir", "metrics")
@@ -30,14 +34,14 @@ def run_daemon(config_path: str, socket_path: str | None) -> None:
     with server.listening(absolute_path(socket_path or config.daemon.socket)) as listener:
         holds, metrics = Holds(config.daemon.state_dir), None
         if config.daemon.metrics:
-            from ..control.metrics import metrics_listener
+            from ..control.metrics import Metrics
 
-            metrics = metrics_listener(config.daemon.metrics)
+            metrics = Metrics(config.daemon.metrics)
         trio.run(_serve, config_path, config, holds, listener, metrics)
 
 
 async def _serve(
-    path: str, config: Config, holds: Holds, listener: socket.socket, metrics: socket.socket | None
+    path: str, config: Config, holds: Holds, listener: socket.socket, metrics: "Metrics | None"
 ) -> None:
     def reload() -> list[str]:
         try:
@@ -59,11 +63,8 @@ async def _serve(
         async with trio.open_nursery() as nursery:
             fleet = Fleet(nursery, config)
             if metrics:
-                from ..control.metrics import Metrics
-
-                exporter = Metrics(fleet.statuses)
-                fleet.on_count = exporter.count
-                nursery.start_soon(exporter.serve, metrics)
+                fleet.on_count = metrics.count
+                metrics.follow(fleet.statuses)
             fleet.apply(holds.all)
             nursery.start_soon(server.serve, listener, Requests(fleet, holds, reload).handle)
             nursery.start_soon(_keep_house, fleet, holds)
@@ -88,6 +89,7 @@ async def _keep_house(fleet: Fleet, holds: Holds) -> None:
         if watchdog:
             notify("WATCHDOG=1")
         fleet.follow_mounts()
+        holds.catch_up()
         if expired := holds.expire():
             fleet.apply(holds.all)
             for hold in expired:

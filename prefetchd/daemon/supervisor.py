@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import trio
 
+from ..core.requests import Answer, Count, Forget, Key, Log, Setup, Wait
 from ..errors import PrefetchError, StalledError
 from ..model import TableStatus
-from ..worker.messages import Answer, Count, Crash, Forget, Frames, Key, Setup, Update, Wait, frame
+from ..worker.messages import Crash, Frames, Report, frame
 from ..worker.process import WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ class Supervisor:
     def __init__(
         self,
         label: str,
-        on_status: Callable[[Key, TableStatus], None],
+        on_status: Callable[[Key, TableStatus | None], None],
         on_count: Callable[[Count], None],
         on_answer: Callable[[Answer], None],
     ) -> None:
@@ -130,9 +131,11 @@ class Supervisor:
                     first, self.statuses, self.trouble = False, {}, None
                 self._handle(message)
 
-    def _handle(self, message: Update | Answer | Crash) -> None:
+    def _handle(self, message: Report) -> None:
         if isinstance(message, Answer):
             self._on_answer(message)
+        elif isinstance(message, Log):
+            getattr(log, message.level)("%s", message.message)
         elif isinstance(message, Crash):
             log.error("%s: a bug in prefetchd", self._label, extra={"trace": message.traceback})
         else:
@@ -141,6 +144,6 @@ class Supervisor:
                     self.statuses.pop(key, None)
                 else:
                     self.statuses[key] = status
-                    self._on_status(key, status)
+                self._on_status(key, status)
             for count in message.counts:
                 self._on_count(count)

@@ -48,7 +48,7 @@ def diagnose(reader: Reader, path: str) -> dict[str, Any]:
         "caches": caches,
         "cache_bytes": profile.capacity,
         "block_size": profile.block_size,
-        "concurrency": mount.pool.concurrency,
+        "concurrency": mount.slots.count,
         "evidence": profile.evidence,
         "commit_delay_seconds": profile.commit_delay_seconds,
         "statistics": profile.statistics(),
@@ -87,7 +87,8 @@ def _try_caching(mount: Mount, file: File) -> tuple[bool | None, Finding]:
 
     try:
         first, second = timed_fetch(), timed_fetch()
-        absent = profile.missing(file, span, was_read=True)
+        absent = profile.missing(file, span)
+        absent = profile.probe(file, span) if absent is None else absent
     except OSError as error:
         return None, Finding("problem", str(from_os_error(error, file.path)))
     if absent is None:

@@ -1,54 +1,63 @@
-"""The mounts that a worker has met, each with its profile and its readers."""
+"""The mounts that a worker has met, each with its profile, its slots and its reading threads."""
 
+import itertools
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..errors import from_os_error
+from ..errors import MountError, from_os_error
 from ..model import Limits
 from ..system.mountinfo import MountEntry, MountTable
 from .pool import Pool
 from .profiles import Profile, profile_for
+from .slots import Slots
 
 
 @dataclass(slots=True, eq=False)
 class Mount:
+    id: int
     entry: MountEntry
     configured_as: str | None
     limits: Limits
     profile: Profile
+    slots: Slots
     pool: Pool
     alive: bool = True  # False once it is unmounted, mounted over, or has other settings
+
+    def set_limits(self, limits: Limits) -> None:
+        self.limits = limits
+        self.slots.count = self.pool.size = limits.concurrency or self.profile.concurrency
 
 
 class Mounts:
     def __init__(self) -> None:
         self._table = MountTable()
         self._lock = threading.Lock()
+        self._ids = itertools.count(1)
         self._known: dict[tuple[MountEntry, str | None], Mount] = {}
         self._limits: Mapping[str, Limits] = {}
-        self._paused = False
+        self._private_slot = False
 
-    def configure(self, limits: Mapping[str, Limits], paused: bool = False) -> None:
+    def configure(self, limits: Mapping[str, Limits], private_slot: bool = False) -> None:
         """`limits` is by directory. Other mounts get their kind's defaults."""
         with self._lock:
-            self._limits, self._paused = limits, paused
+            self._limits, self._private_slot = limits, private_slot
             for key, mount in list(self._known.items()):
                 new = limits.get(mount.configured_as or "", Limits())
                 reassigned = self._table.innermost(mount.configured_as or mount.entry.point, limits)
                 reshaped = (new.block_size, new.pad) != (mount.limits.block_size, mount.limits.pad)
                 if reshaped or reassigned != mount.configured_as:
                     self._known.pop(key).alive = False
-                mount.limits = new
-                mount.pool.configure(new.concurrency or mount.profile.concurrency, new.rate, paused)
+                mount.set_limits(new)
 
-    def refresh(self) -> None:
-        """Marks the mounts that are gone."""
+    def refresh(self) -> list[Mount]:
+        """Marks the mounts that are gone, and returns the others. Never blocks on one."""
         with self._lock:
             if self._table.refresh():
                 for key, mount in list(self._known.items()):
                     if self._table.holding(mount.entry.point) != mount.entry:
                         self._known.pop(key).alive = False
+            return list(self._known.values())
 
     def entry(self, real_path: str) -> MountEntry:
         return self._table.holding(real_path)
@@ -66,9 +75,10 @@ class Mounts:
             profile = profile_for(entry, limits)  # asks the mount, so outside the lock
         except OSError as error:
             raise from_os_error(error, entry.point) from None
-        concurrency = limits.concurrency or profile.concurrency
         with self._lock:
-            pool = Pool(entry.device, concurrency, limits.rate, self._paused)
-            mount = Mount(entry, configured_as, limits, profile, pool)
-            mount.alive = self._table.holding(entry.point) == entry
-            return self._known.setdefault(key, mount) if mount.alive else mount
+            if self._table.holding(entry.point) != entry:
+                raise MountError(f"{entry.point} was unmounted while it was read", entry.point)
+            slots, pool = Slots(entry.device, 0, self._private_slot), Pool("reader", 0)
+            mount = Mount(next(self._ids), entry, configured_as, limits, profile, slots, pool)
+            mount.set_limits(self._limits.get(configured_as or "", limits))
+            return self._known.setdefault(key, mount)

@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import TypeVar
 
 from ..errors import CorruptError, UnreachableError, from_os_error
@@ -11,28 +10,25 @@ from ..model import File, FilePlan
 from ..system.source import Polling, is_under
 from .files import fresh_signature
 from .mounts import Mount, Mounts
-from .pool import Batch, Lane, current_batch
+from .pool import Call, alive
+from .spread import Spread
 
 T = TypeVar("T")
 MAX_WALKED_FILES = 5_000_000
-# Threads only fight over the interpreter when each file takes less than this.
-_QUICK_TASK_SECONDS = 0.0004
 
 
 class Reader:
-    def __init__(
-        self, mounts: Mounts, table: str, lane: Lane, bases: Sequence[str] | None = None
-    ) -> None:
+    def __init__(self, mounts: Mounts, table: str, bases: Sequence[str] | None = None) -> None:
         """With `bases`, reads only on the table's mount, on configured mounts and in `bases`."""
-        self.lane = lane
+        self.call = Call()
         self._mounts = mounts
         self._table = table
         self._bases = bases
         self._places: dict[str, tuple[str, Mount]] = {}
 
-    def forget_places(self) -> None:
-        """Symbolic links and mounts may have moved."""
-        self._places = {}
+    def begin(self, call: Call) -> None:
+        """It serves one call at a time. Symbolic links and mounts may have moved since the last."""
+        self.call, self._places = call, {}
 
     def place(self, directory: str) -> tuple[str, Mount]:
         """The real path of `directory`, and its mount."""
@@ -74,7 +70,7 @@ class Reader:
                 found = os.lstat(real)
         except OSError as error:
             raise from_os_error(error, path) from None
-        self.lane.alive()
+        alive()
         if not stat.S_ISREG(found.st_mode):
             raise CorruptError(f"{path}: not a regular file", path)
         return File(path, found.st_size, found.st_mtime_ns, path if real == path else real)
@@ -118,12 +114,10 @@ class Reader:
         return self.place(directory)[1].profile.polling
 
     def read(self, file: File, start: int, stop: int) -> bytes:
-        if current_batch() is None:
-            results: list[bytes] = []
-            self.each(lambda _: results.append(self.read(file, start, stop)), [file.real_path], str)
-            return results[0]
+        mount = self.mount_of(file.real_path)
         try:
-            return self._read(self.mount_of(file.real_path), file, start, stop)
+            with mount.slots.held(self.call):
+                return self._read(mount, file, start, stop)
         except OSError as error:
             raise from_os_error(error, file.path) from None
 
@@ -138,22 +132,13 @@ class Reader:
             except UnreachableError:
                 mount = self.place(self._table)[1]  # `work` will meet the same error
             by_mount.setdefault(mount, []).append(item)
-        local = all(mount.entry.is_local for mount in by_mount)
-        batch = Batch(self.lane, width=1 if local else 1024, planning=True)
-        for mount, own in by_mount.items():
-            batch.add(mount.pool, (partial(work, item) for item in own))
-        self._widen_if_slow(batch)
-        batch.wait()
-
-    def _widen_if_slow(self, batch: Batch) -> None:
-        window, before = 0.02, 0
-        while batch.width == 1 and not batch.done_within(window):
-            if batch.finished - before < window / _QUICK_TASK_SECONDS:
-                batch.widen(1024)
-            before = batch.finished
+        Spread(self.call, work).run(by_mount)
 
     def expect(self, size: int) -> None:
         pass
 
     def planned(self, plans: Iterable[FilePlan]) -> None:
+        pass
+
+    def require(self, plans: Callable[[], Iterable[FilePlan]]) -> None:
         pass

@@ -44,6 +44,10 @@ class Source(Protocol):
     def planned(self, plans: Iterable[FilePlan]) -> None:
         """Announces, from inside `each`, files that are sure to be in the finished plan."""
 
+    def require(self, plans: Callable[[], Iterable[FilePlan]]) -> None:
+        """Another program is about to read these. A source that warms may end the plan here,
+        to warm them within its limits, and then plan again."""
+
 
 def check_size(file: File, limit: int, what: str) -> None:
     if file.size > limit:

@@ -1,21 +1,11 @@
-"""The tables that a `path` glob matches."""
+"""The paths that a `path` glob matches."""
 
 import os
-from collections.abc import Container
 from fnmatch import fnmatchcase
 
-from ..errors import BadFileError, NotYetError
-from ..model import Policy
+from ..errors import BadFileError
+from ..model import has_wildcard
 from ..system.source import Source
-from .table import watcher_type
-
-
-def _has_wildcard(text: str) -> bool:
-    return any(char in text for char in "*?[")
-
-
-def is_glob(policy: Policy) -> bool:
-    return not policy.literal and _has_wildcard(policy.path)
 
 
 def _part_matches(name: str, part: str) -> bool:
@@ -28,13 +18,10 @@ def matches(path: str, pattern: str) -> bool:
     return len(names) == len(parts) and all(map(_part_matches, names, parts))
 
 
-def discover(source: Source, policy: Policy, known: Container[str] = ()) -> list[str]:
-    """A plain path stands for itself, table or not. `known` tables are not looked into again."""
-    if not is_glob(policy):
-        return [policy.path]
+def expand(source: Source, pattern: str) -> list[str]:
     paths, globbed = ["/"], False
-    for part in policy.path.strip("/").split("/"):
-        globbed |= _has_wildcard(part)
+    for part in pattern.strip("/").split("/"):
+        globbed |= has_wildcard(part)
         if not globbed:
             paths = [os.path.join(paths[0], part)]
             continue
@@ -44,7 +31,7 @@ def discover(source: Source, policy: Policy, known: Container[str] = ()) -> list
             for name in _readable_names(source, parent, strict=len(paths) == 1)
             if _part_matches(name, part)
         ]
-    return sorted(path for path in paths if path in known or _is_table(source, path))
+    return sorted(paths)
 
 
 def _readable_names(source: Source, directory: str, strict: bool) -> list[str]:
@@ -54,13 +41,3 @@ def _readable_names(source: Source, directory: str, strict: bool) -> list[str]:
         if strict:
             raise
         return []
-
-
-def _is_table(source: Source, path: str) -> bool:
-    try:
-        watcher_type(source, path)
-    except NotYetError:
-        return False
-    except BadFileError:
-        pass  # listed, so that `status` says why it cannot be read
-    return True

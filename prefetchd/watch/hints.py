@@ -4,7 +4,8 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+
+from inotify_simple import INotify, flags
 
 
 class Hints:
@@ -13,9 +14,15 @@ class Hints:
     def __init__(self, hint: Callable[[str], None]) -> None:
         self._hint = hint
         self._wanted: frozenset[str] = frozenset()
+        self._watches: dict[str, int] = {}
         self._updates: queue.SimpleQueue[frozenset[str]] = queue.SimpleQueue()
+        try:
+            self._inotify = INotify()
+        except OSError:  # the user's limit is reached, so polling must do
+            return
         # Adding a watch blocks on a hung mount, so it gets a thread that nobody waits for.
-        threading.Thread(target=self._keep_watches, name="hints", daemon=True).start()
+        for work in (self._keep_watches, self._listen):
+            threading.Thread(target=work, name="hints", daemon=True).start()
 
     def watch(self, directories: Iterable[str]) -> None:
         if (wanted := frozenset(directories)) != self._wanted:
@@ -23,29 +30,26 @@ class Hints:
             self._updates.put(wanted)
 
     def _keep_watches(self) -> None:
-        wanted = self._updates.get()
-        from watchdog.events import FileCreatedEvent, FileMovedEvent, FileSystemEventHandler
-        from watchdog.observers import Observer
-
-        hint = self._hint
-
-        class Handler(FileSystemEventHandler):
-            def on_any_event(self, event: Any) -> None:
-                directory, _, name = (event.dest_path or event.src_path).rpartition("/")
-                if name.endswith((".manifest", ".json", "CURRENT")) and "version_hint" not in name:
-                    hint(directory)
-
-        observer = Observer(timeout=3600)
-        observer.start()
-        watches: dict[str, Any] = {}
         while True:
-            for directory in watches.keys() - wanted:
-                with contextlib.suppress(OSError, KeyError):
-                    observer.unschedule(watches.pop(directory))
+            wanted, before = self._updates.get(), self._watches
+            watches = {directory: wd for directory, wd in before.items() if directory in wanted}
+            for wd in set(before.values()) - set(watches.values()):
+                with contextlib.suppress(OSError):
+                    self._inotify.rm_watch(wd)
             for directory in wanted - watches.keys():
                 with contextlib.suppress(OSError):
                     # A manifest's final name is a link, which is only ever "created".
-                    watches[directory] = observer.schedule(
-                        Handler(), directory, event_filter=[FileCreatedEvent, FileMovedEvent]
-                    )
-            wanted = self._updates.get()
+                    gains = flags.CREATE | flags.MOVED_TO
+                    watches[directory] = self._inotify.add_watch(directory, gains)
+            self._watches = watches
+
+    def _listen(self) -> None:
+        while True:
+            hinted = {event.wd for event in self._inotify.read() if _is_commit(event.name)}
+            for directory, wd in self._watches.items() if hinted else ():
+                if wd in hinted:
+                    self._hint(directory)
+
+
+def _is_commit(name: str) -> bool:
+    return name.endswith((".manifest", ".json", "CURRENT")) and "version_hint" not in name

@@ -1,18 +1,17 @@
-"""The wanted version of a timeseries-table-format table: the one in CURRENT, or a number."""
+"""The wanted versions of a timeseries-table-format table: the one in CURRENT, or a number."""
 
-from ..errors import CorruptError, NotYetError, VersionGoneError
-from ..model import Selection, Snapshot
+from collections.abc import Collection
+
+from ..errors import CorruptError, NotYetError, PrefetchError, UsageError, VersionGoneError
+from ..model import File, Reference, Snapshot
 from ..system.source import Source, check_size
 
 
 class TimeSeriesWatcher:
-    marker = "_timeseries_log"
-
-    def __init__(self, source: Source, table: str, selection: Selection) -> None:
+    def __init__(self, source: Source, table: str) -> None:
         self._source = source
         self._table = table
-        self._version = selection.version
-        self._log = f"{table}/{self.marker}"
+        self._log = f"{table}/_timeseries_log"
         self._current = f"{self._log}/CURRENT"
         self._signature: object = None
 
@@ -22,7 +21,9 @@ class TimeSeriesWatcher:
     def changed(self) -> bool:
         return self._source.signature(self._current) != self._signature
 
-    def resolve(self, fresh: bool) -> Snapshot:
+    def resolve(
+        self, references: Collection[Reference], fresh: bool
+    ) -> dict[Reference, Snapshot | PrefetchError]:
         # The listing also makes the kernel drop a CURRENT that another node has just replaced.
         if fresh and "CURRENT" not in (self._source.names(self._log) or []):
             raise NotYetError(f"{self._log} holds no version yet", self._current)
@@ -32,8 +33,21 @@ class TimeSeriesWatcher:
         digits = self._source.read(current, 0, current.size).strip()
         if not digits.isdigit():
             raise CorruptError(f"{current.path}: this is not a version number", current.path)
-        latest = int(digits)
-        version = latest if self._version is None else self._version
+        found: dict[Reference, Snapshot | PrefetchError] = {}
+        for reference in references:
+            try:
+                found[reference] = self._snapshot(reference, current, int(digits))
+            except PrefetchError as error:
+                found[reference] = error
+        return found
+
+    def _snapshot(self, reference: Reference, current: File, latest: int) -> Snapshot:
+        if reference.tag is not None or reference.branch is not None:
+            problem = f'to which "{"branch" if reference.tag is None else "tag"}" does not apply'
+            raise UsageError(
+                f"{self._table} is a time-series table, {problem}; drop it", self._table
+            )
+        version = latest if reference.version is None else reference.version
         if version > latest or latest == 0:
             problem = f"has no version {version or 1} yet; the latest is {latest}"
             raise NotYetError(f"{self._table} {problem}", self._table)

@@ -7,7 +7,7 @@ import threading
 import traceback
 from typing import NoReturn
 
-from .engine import Engine
+from .loop import Loop
 from .messages import Crash, Frames, Report, frame
 
 
@@ -30,21 +30,21 @@ def main() -> NoReturn:
         try:
             while data := parent.recv(1 << 16):
                 for message in frames.feed(data):
-                    engine.inbox.put(message)
+                    loop.inbox.put(message)
         finally:
             os._exit(0)  # not sys.exit, which would wait for threads that a mount holds
 
     def crashed(failure: threading.ExceptHookArgs) -> None:
         send(Crash("".join(traceback.format_exception(failure.exc_value))))
-        if failure.thread is not None and failure.thread.name in ("reader", "poller", "job"):
+        if failure.thread is None or failure.thread.name != "hints":
             os._exit(1)  # start afresh, rather than go on without it
 
     threading.excepthook = crashed
     gc.freeze()  # what the imports made is never garbage
-    engine = Engine(send)
+    loop = Loop(send)
     threading.Thread(target=listen, name="listener", daemon=True).start()
     try:
-        engine.run()
+        loop.run()
     except BaseException:
         send(Crash(traceback.format_exc()))
     os._exit(1)

@@ -4,48 +4,8 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from ..errors import PrefetchError
-from ..model import Limits, Policy, TableStatus
-
-
-class Pin(NamedTuple):
-    version: int
-    branch: str | None = None
-
-
-class Key(NamedTuple):
-    """One thing kept warm: what a policy follows in one table, or one pinned version of it."""
-
-    name: str
-    path: str
-    pin: Pin | None = None
-
-
-class Setup(NamedTuple):
-    """All that a worker is to do. Each replaces the last."""
-
-    limits: Limits  # of the worker's own mount
-    mounts: Mapping[str, Limits]  # of every configured mount, by path
-    policies: tuple[Policy, ...] = ()
-    holds: tuple[Key, ...] = ()
-    mode: Literal["follow", "warm", "verify"] = "warm"
-    poll: float = 1.0
-    jitter: float = 0.0
-    paused: bool = False
-
-
-class Wait(NamedTuple):
-    """Answered with a status for each table, once all are warm. Stays until `Forget`."""
-
-    id: int
-    name: str
-    path: str | None = None  # one of a glob's tables; None for all
-    version: int | None = None
-    held: bool = False  # a hold will follow, so the version ranks as one
-
-
-class Forget(NamedTuple):
-    id: int
+from ..core.requests import Answer, Count, Forget, Key, Log, Setup, Wait
+from ..model import Policy, TableStatus
 
 
 class Query(NamedTuple):
@@ -54,21 +14,6 @@ class Query(NamedTuple):
     id: int
     name: Literal["plan", "check", "doctor"]
     subject: Policy
-
-
-class Answer(NamedTuple):
-    id: int
-    value: Any = None
-    error: PrefetchError | None = None
-
-
-class Count(NamedTuple):
-    """Something to add to a table's metrics."""
-
-    key: Key
-    what: Literal["read", "refetched", "error", "commit_to_warm"]
-    amount: float
-    kind: str = ""
 
 
 class Update(NamedTuple):
@@ -83,7 +28,7 @@ class Crash(NamedTuple):
 
 
 Request = Setup | Wait | Forget | Query
-Report = Answer | Update | Crash
+Report = Answer | Update | Log | Crash
 
 
 def frame(message: Request | Report) -> bytes:

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..core.requests import Answer, Setup, Wait
 from ..errors import PrefetchError, StalledError, TimedOutError
 from ..model import TableStatus
 from ..settings.units import format_duration
-from .messages import Answer, Crash, Frames, Query, Setup, Update, Wait, frame
+from .messages import Crash, Frames, Query, Update, frame
 from .process import WorkerProcess
 
 Progress = Callable[[list[TableStatus]], None]

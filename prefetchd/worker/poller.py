@@ -1,55 +1,44 @@
-"""The thread that looks for new commits and new tables, and its understudies."""
+"""The thread that polls for new commits, and its understudies."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
-from ..errors import PrefetchError
-from ..io.mounts import Mounts
-from ..io.pool import Lane
-from ..io.reader import Reader
-from ..model import Policy
-from ..watch.discovery import discover, is_glob
+from .looking import Lookout
 
 _STUCK_SECONDS = 2.0
 _MOST_STUCK = 8
-_DISCOVERY_SHARE = 1 / 1000  # of a core
-_LONGEST_DISCOVERY_PAUSE = 30.0
-
-
-class Pollable(Protocol):
-    def poll(self) -> None: ...
 
 
 class Poller:
     """One thread polls everything, which is what makes a hundred idle tables cheap."""
 
-    def __init__(self) -> None:
-        self.items: Sequence[Pollable] = ()
-        self.interval = 1.0
+    def __init__(self, interval: float) -> None:
+        self.lookouts: Sequence[Lookout] = ()
+        self._interval = interval
         self._poked = threading.Event()
-        self._busy: dict[Pollable, float] = {}
-        self._current: Pollable | None = None
+        self._busy: dict[Lookout, float] = {}
+        self._current: Lookout | None = None
         self._finished_at = time.monotonic()
         self._start()
 
-    def poke(self) -> None:
-        self._poked.set()
+    def set_interval(self, interval: float) -> None:
+        if interval != self._interval:
+            self._interval = interval
+            self._poked.set()
 
-    def unstick(self, now: float) -> None:
-        """If one table hangs its poll, leaves that thread to it and polls the rest in a new one."""
-        since = self._busy.get(self._current, now) if self._current else now
-        if now - since > _STUCK_SECONDS and len(self._busy) < _MOST_STUCK:
+    def silent(self, now: float, limit: float) -> frozenset[str]:
+        """The tables whose poll has hung for `limit` seconds. The rest get a new thread."""
+        busy, current = self._busy.copy(), self._current
+        if not busy:
+            return frozenset()
+        if current and now - busy.get(current, now) > _STUCK_SECONDS and len(busy) < _MOST_STUCK:
             self._start()
-
-    def silent_seconds(self, item: Pollable, now: float) -> float:
-        if not self._busy:
-            return 0.0
-        oldest = min(list(self._busy.values()), default=now)
         # When no poll at all comes back, the tables that were not reached are hung too.
-        unreached = max(oldest, self._finished_at + self.interval + _STUCK_SECONDS)
-        return now - self._busy.get(item, unreached)
+        unreached = max(min(busy.values()), self._finished_at + self._interval + _STUCK_SECONDS)
+        return frozenset(
+            own.path for own in self.lookouts if now - busy.get(own, unreached) > limit
+        )
 
     def _start(self) -> None:
         self._current = None
@@ -60,47 +49,14 @@ class Poller:
     def _run(self) -> None:
         started = time.monotonic()
         while True:
-            self._poked.wait(max(started + self.interval - time.monotonic(), self.interval / 4))
+            self._poked.wait(max(started + self._interval - time.monotonic(), self._interval / 4))
             self._poked.clear()
             started = time.monotonic()
-            for item in self.items:
-                if item not in self._busy:
-                    self._current, self._busy[item] = item, time.monotonic()
-                    item.poll()
-                    del self._busy[item]
+            for lookout in self.lookouts:
+                if lookout not in self._busy:
+                    self._current, self._busy[lookout] = lookout, time.monotonic()
+                    lookout.poll()
+                    del self._busy[lookout]
                     self._finished_at = time.monotonic()
                     if self._thread is not threading.current_thread():
                         return
-
-
-class Finder:
-    """The tables of one policy."""
-
-    def __init__(self, policy: Policy, mounts: Mounts, notify: Callable[[None], None]) -> None:
-        self.policy = policy
-        self.is_glob = is_glob(policy)
-        self.tables: list[str] = [] if self.is_glob else [policy.path]
-        self.error: PrefetchError | None = None
-        self.asked, self.answered = 1, 0 if self.is_glob else 1
-        self._reader = Reader(mounts, policy.path, Lane())
-        self._notify = notify
-        self._due_at = 0.0
-
-    def ask(self) -> int:
-        self.asked += self.is_glob
-        return self.asked
-
-    def poll(self) -> None:
-        asked = self.asked
-        if not self.is_glob or (asked == self.answered and time.monotonic() < self._due_at):
-            return
-        before, started = (self.tables, self.error, self.answered), time.thread_time()
-        try:
-            self.tables, self.error = discover(self._reader, self.policy, set(self.tables)), None
-        except PrefetchError as error:
-            self.error = error
-        pause = (time.thread_time() - started) / _DISCOVERY_SHARE
-        self._due_at = time.monotonic() + min(pause, _LONGEST_DISCOVERY_PAUSE) - 0.5
-        self.answered = asked
-        if before != (self.tables, self.error, self.answered):
-            self._notify(None)

@@ -3,37 +3,41 @@
 from typing import Any
 
 from ..errors import NotYetError, PrefetchError
+from ..formats import Planner, TableWatcher, discover
 from ..io.mounts import Mounts
-from ..io.pool import Lane
+from ..io.pool import Call
 from ..io.reader import Reader
 from ..model import Plan, Policy
-from ..plan import Planner
-from ..watch.discovery import discover
-from ..watch.table import TableWatcher
 
 
-def _tables(mounts: Mounts, policy: Policy, lane: Lane) -> list[tuple[str, Reader]]:
-    paths = discover(Reader(mounts, policy.path, lane), policy)
+def _reader(mounts: Mounts, path: str, call: Call) -> Reader:
+    reader = Reader(mounts, path)
+    reader.begin(call)
+    return reader
+
+
+def _tables(mounts: Mounts, policy: Policy, call: Call) -> list[tuple[str, Reader]]:
+    paths = discover(_reader(mounts, policy.path, call), policy)
     if not paths:
         raise NotYetError(f"no table matches {policy.path}", policy.path)
-    return [(path, Reader(mounts, path, lane)) for path in paths]
+    return [(path, _reader(mounts, path, call)) for path in paths]
 
 
-def plan(mounts: Mounts, policy: Policy, lane: Lane) -> list[Plan]:
+def plan(mounts: Mounts, policy: Policy, call: Call) -> list[Plan]:
     plans = []
-    for path, reader in _tables(mounts, policy, lane):
-        snapshot = TableWatcher(reader, path, policy.selection).resolve(fresh=True)
+    for path, reader in _tables(mounts, policy, call):
+        snapshot = TableWatcher(reader, path).find(policy.selection.reference)
         plans.append(Planner(reader, path, policy.selection).plan(snapshot))
     return plans
 
 
-def check(mounts: Mounts, policy: Policy, lane: Lane) -> list[dict[str, Any]]:
+def check(mounts: Mounts, policy: Policy, call: Call) -> list[dict[str, Any]]:
     """For each table: its path, and its version, columns and warnings, or else an error."""
     results = []
-    for path, reader in _tables(mounts, policy, lane):
+    for path, reader in _tables(mounts, policy, call):
         result: dict[str, Any] = {"path": path}
         try:
-            snapshot = TableWatcher(reader, path, policy.selection).resolve(fresh=True)
+            snapshot = TableWatcher(reader, path).find(policy.selection.reference)
             columns, warnings = Planner(reader, path, policy.selection).check(snapshot)
             result |= {"version": snapshot.version, "columns": columns, "warnings": warnings}
         except PrefetchError as error:
@@ -42,7 +46,7 @@ def check(mounts: Mounts, policy: Policy, lane: Lane) -> list[dict[str, Any]]:
     return results
 
 
-def doctor(mounts: Mounts, policy: Policy, lane: Lane) -> dict[str, Any]:
+def doctor(mounts: Mounts, policy: Policy, call: Call) -> dict[str, Any]:
     from ..io.diagnosis import diagnose
 
-    return diagnose(Reader(mounts, policy.path, lane), policy.path)
+    return diagnose(_reader(mounts, policy.path, call), policy.path)

@@ -115,7 +115,16 @@ def test_status_watch_prints_each_change(d, home):
 
 
 def test_status_and_wait_import_nothing_heavy(d):
-    heavy = {"trio", "lance", "google", "rich", "watchdog", "logging", "dataclasses", "typing"}
+    heavy = {
+        "trio",
+        "lance",
+        "google",
+        "rich",
+        "inotify_simple",
+        "logging",
+        "dataclasses",
+        "typing",
+    }
     for words in (["status"], ["wait", "t"]):
         argv = [sys.executable, "-X", "importtime", "-m", "prefetchd", *words, "--socket", d.socket]
         imports = subprocess.run(argv, capture_output=True, text=True, check=True).stderr

@@ -3,12 +3,11 @@
 import os
 
 import prefetchd
+from prefetchd.formats import Planner, TableWatcher
 from prefetchd.io.mounts import Mounts
-from prefetchd.io.pool import Lane
+from prefetchd.io.pool import Call
 from prefetchd.io.reader import Reader
-from prefetchd.plan import Planner
 from prefetchd.settings.options import parse_selection
-from prefetchd.watch.table import TableWatcher
 
 from .processes import program
 from .tracer import Job, missed, trace_all, zeroed_except
@@ -21,12 +20,17 @@ class Follower:
 
     def __init__(self, table, reader=Reader, **options):
         selection = parse_selection(options)
-        self.reader = reader(_MOUNTS, str(table), Lane())
-        self.watcher = TableWatcher(self.reader, str(table), selection)
+        self.reader = reader(_MOUNTS, str(table))
+        self._watcher, self._reference = TableWatcher(self.reader, str(table)), selection.reference
+        self.changed = self._watcher.changed
         self._planner = Planner(self.reader, str(table), selection)
 
+    def resolve(self, fresh):
+        self.reader.begin(Call())
+        return self._watcher.find(self._reference, fresh)
+
     def plan(self) -> prefetchd.Plan:
-        return self._planner.plan(self.watcher.resolve(fresh=True))
+        return self._planner.plan(self.resolve(fresh=True))
 
 
 class Recorder(Reader):

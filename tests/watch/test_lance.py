@@ -52,7 +52,7 @@ def test_commits_are_noticed_under_both_namings(tmp_path, follow, new_names):
     write(tmp_path, count=1, enable_v2_manifest_paths=new_names)
     for junk in ("d123.manifest", "99.manifest#1", ".tmpAbCdEf", "²5.manifest"):
         (tmp_path / "_versions" / junk).touch()
-    watcher = follow(tmp_path).watcher
+    watcher = follow(tmp_path)
     seen = watcher.resolve(True)
     for burst in (1, 9, 1):
         for _ in range(burst):
@@ -62,7 +62,7 @@ def test_commits_are_noticed_under_both_namings(tmp_path, follow, new_names):
 
 def test_cleanup_and_a_table_made_anew_are_noticed(tmp_path, follow):
     write(table := tmp_path / "t", count=1)
-    watcher = follow(table, expect_gone=True).watcher
+    watcher = follow(table, expect_gone=True)
     seen = watcher.resolve(True)
     for _ in range(3):
         write(table, count=1)
@@ -75,7 +75,7 @@ def test_cleanup_and_a_table_made_anew_are_noticed(tmp_path, follow):
 
 def test_a_fresh_look_finds_a_version_past_a_gap(tmp_path, follow):
     write(tmp_path, count=1).tags.create("keep", 1)
-    watcher = follow(tmp_path).watcher
+    watcher = follow(tmp_path)
     watcher.resolve(True)
     write(tmp_path, count=1)
     table = write(tmp_path, count=1)
@@ -88,11 +88,11 @@ def test_an_idle_poll_opens_nothing_and_does_not_list_many_names(tmp_path, follo
     for version in range(2, 10_001):
         os.link(tmp_path / "_versions/1.manifest", tmp_path / f"_versions/{version}.manifest")
     follower = follow(tmp_path)
-    assert follower.watcher.resolve(True).version == 10_000
+    assert follower.resolve(True).version == 10_000
     time.sleep(0.6)  # a directory that has just changed is looked at once more
-    follower.watcher.resolve(False)
+    follower.resolve(False)
     follower.reader.listed.clear()
-    assert not any(follower.watcher.changed() for _ in range(100))
+    assert not any(follower.changed() for _ in range(100))
     assert (follower.reader.listed, follower.reader.read_paths) == ([], set())
 
 
@@ -100,7 +100,7 @@ def test_tags_and_branches_are_followed(tmp_path, follow):
     table = write(tmp_path, count=1)
     table.tags.create("prod", 1)
     side = table.create_branch("team/exp")
-    tag, branch = follow(tmp_path, tag="prod").watcher, follow(tmp_path, branch="team/exp").watcher
+    tag, branch = follow(tmp_path, tag="prod"), follow(tmp_path, branch="team/exp")
     tagged, branched = tag.resolve(True), branch.resolve(True)
     lance.write_dataset(rows(1), side, mode="append")
     assert next_version(branch, branched).version == 2

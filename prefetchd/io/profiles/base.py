@@ -20,7 +20,7 @@ class Finding(NamedTuple):
 
 
 class Profile:
-    """Methods that take a file run in the mount's pool, and may raise OSError."""
+    """Methods that take a file may block, and may raise OSError."""
 
     kind = "generic"
     concurrency = 8  # of the 12 requests that FUSE allows by default; the trainer needs some
@@ -30,8 +30,7 @@ class Profile:
     commit_delay_seconds: float | None = None  # how late a commit from elsewhere shows
     capacity: int | None = None
     caches: bool | None = None
-    evidence: str | None = None  # how `missing` knows
-    cheap_evidence = False  # whether it knows without reading the data again
+    evidence: str | None = None  # how `missing` or `probe` knows
     # The kernel reads up to two windows past a job's range. The job waits for the first, if it
     # shares a request with bytes that the job wants. The second takes up one of the mount's slots.
     pad_windows = 2
@@ -75,19 +74,32 @@ class Profile:
         """Metadata, for the planner."""
         return b"".join([data for _, data in chunks(file, span, self.direct, self.step)])
 
-    def missing(self, file: File, ranges: Ranges, was_read: bool) -> Ranges | None:
+    def seems_missing(self, file: File, ranges: Ranges) -> Ranges | None:
+        """Before `ranges` was read: what needs fetching, if asking costs less than fetching."""
+        return self.missing(file, ranges)
+
+    def missing(self, file: File, ranges: Ranges) -> Ranges | None:
         """The part of `ranges` that the cache lacks, or None if there is no telling.
 
-        Before `ranges` was read, only an answer that costs less than fetching is of use.
+        This fetches nothing, so it needs no read slot, and may run during a pause.
         """
+        return None
+
+    def probe(self, file: File, ranges: Ranges) -> Ranges | None:
+        """The same, for when `missing` cannot tell, found by reads that could fetch."""
         return None
 
     def renew(self, file: File, ranges: Ranges) -> None:
         """Counts as a use of `ranges`, so that the cache evicts other things first."""
 
-    def evictions(self) -> int | None:
-        """A number that changes when the cache evicts anything."""
+    def evictions(self) -> object:
+        """A value that changes when the cache evicts anything that was looked for."""
         return None
+
+    def blindness(self) -> str | None:
+        """Why there is no evidence, if there is none."""
+        why = f"{self.entry.point} does not show what it has cached; see prefetchd doctor"
+        return None if self.evidence else why
 
     def statistics(self) -> dict[str, Any]:
         """The mount's own counters, for `doctor`."""

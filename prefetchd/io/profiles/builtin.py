@@ -20,7 +20,6 @@ class BuiltIn(Profile):
     lag_seconds = 60.0  # its origin may be a bucket mount with a directory cache
     caches = True
     evidence = "its own list of blocks"
-    cheap_evidence = True
     direct = True
     pad_windows = 0  # it turns away read-ahead that runs off the end of what it holds
 
@@ -47,7 +46,7 @@ class BuiltIn(Profile):
         touch(file, piece[0])
         advance(piece)
 
-    def missing(self, file: File, ranges: Ranges, was_read: bool) -> Ranges | None:
+    def missing(self, file: File, ranges: Ranges) -> Ranges | None:
         size, absent = self.block_size, []
         for start, stop in split(align(ranges, size, file.size), size * attributes.MOST_HELD):
             name = f"{attributes.HELD}.{start // size}.{-((start - stop) // size)}"
@@ -56,7 +55,7 @@ class BuiltIn(Profile):
                     absent.append((start + at * size, start + (at + 1) * size))
         return intersect(ranges, merge(absent))
 
-    def evictions(self) -> int | None:
+    def evictions(self) -> object:
         stats = self._stats()
         return int(stats["evictions"] + stats["damaged_blocks"])
 

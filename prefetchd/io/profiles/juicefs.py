@@ -9,12 +9,17 @@ from ...ranges import Range, Ranges, intersect, merge, split
 from ...system.mountinfo import MountEntry
 from ...system.source import Polling
 from ..files import Advance, touch
+from ..removals import Removals
 from .base import Finding, Profile
 from .juicefs_files import CHUNK_BYTES, Block, can_ask, read_config, read_counters
 from .juicefs_layout import Layouts
 from .juicefs_probe import Prober, probe_offset
 
 _FLUSH_SECONDS = 0.04
+
+
+def _under(ranges: Ranges, blocks: list[Block]) -> Ranges:
+    return intersect(ranges, merge((block.start, block.stop) for block in blocks))
 
 
 class JuiceFS(Profile):
@@ -49,7 +54,7 @@ class JuiceFS(Profile):
             self.evidence = "the files in its cache directory"
         elif self._can_ask and read_counters(entry.point):
             self.evidence = "a probe of each block, against its count of misses"
-        self.cheap_evidence = self.evidence is not None
+        self._removals = Removals()
 
     def footprint(self, file: File, cover: Ranges) -> Ranges:
         blocks = self._blocks(file, cover)
@@ -83,20 +88,25 @@ class JuiceFS(Profile):
             if before is None or after is None or after.drops == before.drops:
                 return
 
-    def missing(self, file: File, ranges: Ranges, was_read: bool) -> Ranges | None:
-        blocks = self._blocks(file, ranges)
-        absent: list[Block] | None = None
-        if blocks is None:
+    def seems_missing(self, file: File, ranges: Ranges) -> Ranges | None:
+        return self._missing(file, ranges, patient=False)
+
+    def missing(self, file: File, ranges: Ranges) -> Ranges | None:
+        return self._missing(file, ranges, patient=True)
+
+    def _missing(self, file: File, ranges: Ranges, patient: bool) -> Ranges | None:
+        if (blocks := self._blocks(file, ranges)) is None:
             return None
         if self._are_listed(blocks):
-            absent = self._not_on_disk(blocks, patient=was_read)
-        elif file.size <= self.block_size and (summary := self._layouts.summary(file)):
-            absent = blocks if summary.missing_bytes else []
-        elif was_read:
-            absent = self._prober.missing(file, blocks)
-        if absent is None:
-            return None
-        return intersect(ranges, merge((block.start, block.stop) for block in absent))
+            return _under(ranges, self._not_on_disk(blocks, patient))
+        if file.size <= self.block_size and (summary := self._layouts.summary(file)):
+            return ranges if summary.missing_bytes else ()
+        return None
+
+    def probe(self, file: File, ranges: Ranges) -> Ranges | None:
+        blocks = self._blocks(file, ranges)
+        absent = None if blocks is None else self._prober.missing(file, blocks)
+        return None if absent is None else _under(ranges, absent)
 
     def _are_listed(self, blocks: list[Block]) -> bool:
         return bool(self._cache_dirs) and all(block.key for block in blocks)
@@ -104,6 +114,9 @@ class JuiceFS(Profile):
     def _not_on_disk(self, blocks: list[Block], patient: bool) -> list[Block]:
         """A block just read may still be queued for the disk, so wait while they keep landing."""
         landed_at = self._last_fetch if patient else 0.0
+        for parent in {block.key.rpartition("/")[0] for block in blocks}:
+            for directory in self._cache_dirs:
+                self._removals.watch(f"{directory}/{parent}")
         while True:
             absent = [
                 block
@@ -122,9 +135,9 @@ class JuiceFS(Profile):
             for block in blocks:
                 touch(file, probe_offset(block))
 
-    def evictions(self) -> int | None:
+    def evictions(self) -> object:
         counters = read_counters(self.entry.point)
-        return counters.evicts if counters else None
+        return counters and counters.evicts, self._removals.sign()
 
     def _blocks(self, file: File, ranges: Ranges) -> list[Block] | None:
         blocks = self._layouts.blocks(file, ranges) if self._can_ask else None

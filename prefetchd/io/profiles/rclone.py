@@ -8,11 +8,12 @@ import time
 from collections.abc import Iterable
 
 from ...model import File, Limits
-from ...ranges import Range, Ranges, align, intersect, merge, split, subtract
+from ...ranges import Range, Ranges, align, merge, split, subtract
 from ...settings.units import format_duration, format_size
 from ...system.mountinfo import MountEntry
 from ...system.source import Polling
 from ..files import Advance, open_for_reading, touch
+from ..removals import Removals
 from .arguments import owner_of, server_arguments
 from .base import Finding, Profile
 
@@ -92,7 +93,8 @@ class Rclone(Profile):
         self.pad += self._window + (ahead if limits.pad is None else 0)
         self._cache_dir = self._find_cache()
         if self._cache_dir:
-            self.evidence, self.cheap_evidence = "the sparse files in its cache directory", True
+            self.evidence = "the sparse files in its cache directory"
+        self._removals = Removals()
         # Measured: 2 to 4 MiB on a slow link, and all of this when the link outruns the reader.
         self._over_read = self._buffer + ahead + (1 << 20)
 
@@ -158,13 +160,21 @@ class Rclone(Profile):
         finally:
             os.close(fd)
 
-    def missing(self, file: File, ranges: Ranges, was_read: bool) -> Ranges | None:
-        data, listing = self._cached_as(file, "vfs"), self._cached_as(file, "vfsMeta")
-        if data is None or listing is None:
+    def seems_missing(self, file: File, ranges: Ranges) -> Ranges | None:
+        absent, listing = self.missing(file, ranges), self._cached_as(file, "vfsMeta")
+        if absent is None or listing is None:
             return None
-        held = _extents(data, file.size)
         # rclone believes its own list of ranges, which it saves only when the file closes.
-        return subtract(ranges, held if was_read else intersect(held, self._listed(listing)))
+        return merge([*absent, *subtract(ranges, self._listed(listing))])
+
+    def missing(self, file: File, ranges: Ranges) -> Ranges | None:
+        if (data := self._cached_as(file, "vfs")) is None:
+            return None
+        self._removals.watch(os.path.dirname(data))
+        return subtract(ranges, _extents(data, file.size))
+
+    def evictions(self) -> object:
+        return self._removals.sign()
 
     def _cached_as(self, file: File, tree: str) -> str | None:
         name = f"{self._remote()}/{self.entry.root}/{file.real_path[len(self.entry.point) :]}"

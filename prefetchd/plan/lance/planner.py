@@ -50,6 +50,7 @@ class LancePlanner:
         self._selection = selection
         self._filter = RowFilter(source, table, selection.where) if selection.where else None
         self._view: _View | None = None
+        self._newest = 0
         self._parts: dict[Need, Part] = {}
         self._index_parts: dict[str, Part] = {}
         self._sizes: dict[str, int] = {}  # of files that the manifest gives none for
@@ -70,7 +71,7 @@ class LancePlanner:
             chosen, description, notes = self._choose(version, fragments)
             parts += [*notes, *self._plan_fragments(version, chosen, announce=True)]
             parts += [self._plan_index(index, version.locations) for index in version.indices]
-            self._keep_only(manifest, chosen)
+            self._tidy(version, chosen)
         files = merged_files(parts)
         unreachable = next((part.unreachable for part in parts if part.unreachable), None)
         warnings = [str(unreachable or ""), *view.warnings, *(p.warning for p in parts)]
@@ -172,8 +173,17 @@ class LancePlanner:
         if self._filter is None or not version.testable:
             return [fragment for _, fragment in entries], len(entries)
         testable = [(raw, fragment) for raw, fragment in entries if fragment.as_written]
-        ruled_out = {raw for raw, _ in testable} - self._filter.matching(version.snapshot, testable)
         narrow = version.view.unmatched.read
+
+        def read_by_the_test() -> tuple[FilePlan, ...]:
+            tested = [narrow(raw, version.manifest, version.locations) for raw in untested]
+            parts = self._plan_fragments(version, tested, announce=False)
+            parts += [self._plan_index(index, version.locations) for index in version.indices]
+            return merged_files(parts)
+
+        if untested := self._filter.untested([raw for raw, _ in testable]):
+            self._source.require(read_by_the_test)
+        ruled_out = {raw for raw, _ in testable} - self._filter.matching(version.snapshot, testable)
         fragments = [
             narrow(raw, version.manifest, version.locations) if raw in ruled_out else fragment
             for raw, fragment in entries
@@ -250,13 +260,17 @@ class LancePlanner:
         self._source.each(measure, [path for path in unsized if path not in self._sizes], str)
         return sum(sizes.values()) + sum(self._sizes[path] for path in unsized)
 
-    def _keep_only(self, manifest: Manifest, fragments: list[Fragment]) -> None:
-        """Keeps memory in step with the table, not with its history."""
-        assert self._view is not None
-        self._view.matching.keep_only(manifest.fragments)
-        self._view.unmatched.keep_only(manifest.fragments)
+    def _tidy(self, version: _Version, fragments: list[Fragment]) -> None:
+        """Keeps memory in step with the newest version, not with the table's history."""
         if self._filter:
-            self._filter.finish(manifest.fragments)
+            self._filter.close()
+        if version.snapshot.version < self._newest:
+            return
+        self._newest, entries = version.snapshot.version, version.manifest.fragments
+        version.view.matching.keep_only(entries)
+        version.view.unmatched.keep_only(entries)
+        if self._filter:
+            self._filter.keep_only(entries)
         needs = [need for fragment in fragments for need in fragment.needs]
         if len(self._parts) > 2 * len(needs) + 64:
             self._parts = {need: self._parts[need] for need in needs}

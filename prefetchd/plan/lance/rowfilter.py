@@ -86,9 +86,13 @@ class RowFilter:
             self._source.each(evaluate, batch, lambda _: snapshot.commit.path)
         return {raw for raw, _ in entries if self._matches[raw]}
 
-    def finish(self, entries: Sequence[bytes]) -> None:
-        """Lets go of the table, and of fragments that are no longer in it."""
+    def untested(self, entries: Sequence[bytes]) -> list[bytes]:
+        return [raw for raw in entries if raw not in self._matches]
+
+    def close(self) -> None:
         self._opened = None
+
+    def keep_only(self, entries: Sequence[bytes]) -> None:
         self._matches = {raw: self._matches[raw] for raw in entries if raw in self._matches}
 
     def _scanner(self, dataset: Any, columns: list[str], by_index: bool, **options: Any) -> Any:

@@ -13,7 +13,7 @@ from .log import Layout, Log, Segment
 from .parquet import Footer, RowGroup, read_footer
 from .window import Window, window_now
 
-_LANCE_ONLY = ("tag", "branch", "blobs", "indices", "map_bases", "reader_block_size")
+_LANCE_ONLY = ("blobs", "indices", "map_bases", "reader_block_size")
 _LANCE_ONLY_SHARES = ("newest", "where", "shard")
 
 

@@ -1,7 +1,6 @@
 """What a failure means for a table: its state, when to try again, and when to stop hoping."""
 
-import random
-import time
+from math import inf
 from typing import NamedTuple
 
 from ..errors import (
@@ -9,12 +8,12 @@ from ..errors import (
     FileMissingError,
     MountError,
     NotYetError,
-    OverBudgetError,
     PrefetchError,
     ReadError,
+    ReplacedError,
 )
-from ..model import Snapshot, State
-from .messages import Setup
+from ..model import State
+from .context import Context
 
 _FIRST_DELAY = 0.25
 _LONGEST_DELAY = 30.0
@@ -29,29 +28,35 @@ class Failure(NamedTuple):
     retry_at: float
     since: float
     tries: int
+    stamp: int
+
+    @property
+    def is_news(self) -> bool:
+        """Whether the metrics count it. Waiting for a table is one failure, however long."""
+        return self.tries == 1 or self.state == "failed"
 
 
 def judge(
-    error: PrefetchError, last: Failure | None, target: Snapshot | None, lag: float, setup: Setup
+    context: Context, error: PrefetchError, last: Failure | None, lag: float, age: float = inf
 ) -> Failure:
-    """`lag` is how long after a commit its files may still be absent on this mount."""
-    now, following = time.monotonic(), setup.mode == "follow"
+    """`lag` is how long after a commit its files may be absent, and `age` is the commit's."""
+    now, setup = context.now, context.setup
+    following = setup.mode == "follow"
     same = last if last and last.error.kind == error.kind else None
     since, tries = (same.since, same.tries + 1) if same else (now, 1)
-    # Spread out, so that a fleet does not retry in step.
-    delay = min(_FIRST_DELAY * 2 ** min(tries - 1, 16), _LONGEST_DELAY) * random.uniform(0.7, 1)
-    recent = target is not None and time.time() - target.commit.mtime_ns / 1e9 < 2 * lag
-    grace = lag if recent and isinstance(error, FileMissingError) else min(lag, _WRITING_SECONDS)
+    delay = context.back_off(_FIRST_DELAY, tries, _LONGEST_DELAY)
+    lagging = age < 2 * lag and isinstance(error, FileMissingError)
+    grace = lag if lagging else min(lag, _WRITING_SECONDS)
     state: State = "failed"
     final = True
     if isinstance(error, NotYetError | MountError):
         state, final, delay = "waiting", not following, setup.poll
-    elif isinstance(error, OverBudgetError):
-        state, delay = "over_budget", setup.limits.refresh
+    elif isinstance(error, ReplacedError) and tries <= _TRIES:
+        state, final = "warming", False
     elif isinstance(error, BadFileError) and now - since < grace:
         state, final, delay = "warming", False, min(delay, 1.0)
     elif isinstance(error, ReadError):
         final = not following and tries >= _TRIES
     elif not error.retryable:
         delay = setup.limits.refresh
-    return Failure(error, state, final, now + delay, since, tries)
+    return Failure(error, state, final, now + delay, since, tries, context.stamp())

@@ -1,6 +1,5 @@
 """The rate and time left of a warm in progress."""
 
-import time
 from collections import deque
 
 _WINDOW_SECONDS = 5.0
@@ -13,9 +12,9 @@ class Speedometer:
     def reset(self) -> None:
         self._samples.clear()
 
-    def read(self, done: int, planned: int) -> tuple[int | None, int | None]:
+    def read(self, now: float, done: int, planned: int) -> tuple[int | None, int | None]:
         """Bytes a second, and seconds left. None until there is something to go by."""
-        now, samples = time.monotonic(), self._samples
+        samples = self._samples
         if samples and done < samples[-1][1]:
             samples.clear()
         samples.append((now, done))

@@ -1,0 +1,71 @@
+"""What the daemon and the commands ask of the core, and what it tells them."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from ..errors import PrefetchError
+from ..model import Limits, Policy
+
+
+class Pin(NamedTuple):
+    version: int
+    branch: str | None = None
+
+
+class Key(NamedTuple):
+    """Names a demand: what a policy follows in one table, or one pinned version of it."""
+
+    name: str
+    path: str
+    pin: Pin | None = None
+
+    def __str__(self) -> str:
+        pinned = f" pin={self.pin.version}" if self.pin else ""
+        return f"table={self.name} path={self.path}{pinned}"
+
+
+class Setup(NamedTuple):
+    """All that a worker is to do. Each replaces the last."""
+
+    limits: Limits  # of the worker's own mount
+    mounts: Mapping[str, Limits]  # of every configured mount, by path
+    policies: tuple[Policy, ...] = ()
+    holds: tuple[Key, ...] = ()
+    mode: Literal["follow", "warm", "verify"] = "warm"
+    poll: float = 1.0
+    jitter: float = 0.0
+    paused: bool = False
+
+
+class Wait(NamedTuple):
+    """Answered with a status for each table, once all are warm. Stays until `Forget`."""
+
+    id: int
+    name: str
+    path: str | None = None  # one of a glob's tables; None for all
+    version: int | None = None
+    held: bool = False  # a hold will follow, so the version ranks as one
+
+
+class Forget(NamedTuple):
+    id: int
+
+
+class Answer(NamedTuple):
+    id: int
+    value: Any = None
+    error: PrefetchError | None = None
+
+
+class Count(NamedTuple):
+    """Something to add to a table's metrics."""
+
+    key: Key
+    what: Literal["read", "refetched", "error", "commit_to_warm"]
+    amount: float
+    kind: str = ""
+
+
+class Log(NamedTuple):
+    level: Literal["info", "warning", "error"]
+    message: str

@@ -1,0 +1,110 @@
+"""A demand's status, computed from the residency whenever it is asked for, and never stored."""
+
+from ..errors import MountError, NotYetError, OverBudgetError, StalledError
+from ..model import TableStatus
+from ..settings.units import format_duration, format_size
+from .context import Context
+from .demands import Demand, Version
+from .events import Sighting
+from .retries import Failure
+from .tables import Finder
+
+
+def status_of(context: Context, demand: Demand) -> TableStatus:
+    latest, working = demand.latest, demand.working
+    status = TableStatus(demand.key.name, demand.key.path, "warming")
+    if working:
+        status = _described(demand, working)
+    if isinstance(latest, Sighting):
+        snapshot = latest.snapshot
+        status = status._replace(target_version=snapshot.version, branch=snapshot.branch)
+    if isinstance(latest, Failure):
+        return status._replace(state=latest.state, error=latest.error)
+    if working is None:
+        return status
+    if demand.verdict.shortfall:
+        return status._replace(state="over_budget", error=over_budget(demand, working))
+    for target in working.targets:
+        if (failure := target.failure) and target.progressed < failure.stamp:
+            return status._replace(state=failure.state, error=failure.error)
+    if working.is_warm and not demand.is_behind:
+        demand.speed.reset()
+        return warm_status(demand, working, as_of_now=True)
+    rate, left = demand.speed.read(context.now, status.done_bytes, status.planned_bytes)
+    return status._replace(bytes_per_second=rate, seconds_left=left)
+
+
+def warm_status(demand: Demand, version: Version, as_of_now: bool) -> TableStatus:
+    """Not `as_of_now`, it is as of the proof, which is what a caller who waited for that gets."""
+    missing = [target.missing_bytes for target in version.targets]
+    doubt = _doubt(version, as_of_now)
+    return _described(demand, version)._replace(
+        state="warm",
+        warm_version=version.pin.version,
+        verified=doubt is None,
+        why_unverified=doubt,
+        missing_bytes=None if None in missing else sum(filter(None, missing)),
+    )
+
+
+def _described(demand: Demand, version: Version) -> TableStatus:
+    outline, tallies = version.plan.outline, version.tallies
+    return TableStatus(
+        name=demand.key.name,
+        path=demand.key.path,
+        state="warming",
+        target_version=version.pin.version,
+        warm_version=demand.warm.pin.version if demand.warm else None,
+        planned_bytes=sum(tally.planned_bytes for tally in tallies),
+        done_bytes=sum(tally.done_bytes for tally in tallies),
+        warnings=outline.warnings if outline else (),
+        branch=version.pin.branch,
+        share=outline.share if outline else None,
+        cache_bytes=sum(tally.cache_bytes for tally in tallies) if outline else 0,
+        shortfall_bytes=demand.verdict.shortfall,
+    )
+
+
+def _doubt(version: Version, as_of_now: bool) -> str | None:
+    """Why a warm version is not verified."""
+    for target in version.targets:
+        tally, proof = target.tally, target.tally.proof
+        assert proof is not None and target.outline is not None
+        if not target.outline.complete:
+            return "the job may read more than the plan has; see its warnings"
+        if not proof.verified:
+            blind = (cache.facts.blind for cache in tally.caches)
+            return min(filter(None, blind), default="the cache did not tell whether it has it all")
+        if as_of_now and proof.as_of < tally.evicted:
+            return "the cache has evicted blocks since these were last looked for"
+    return None
+
+
+def over_budget(demand: Demand, version: Version) -> OverBudgetError:
+    size, path = sum(tally.cache_bytes for tally in version.tallies), demand.key.path
+    need = "needs" if version.plan.is_planned else "needs, to test its filter alone,"
+    return OverBudgetError(
+        f"{path} {need} {format_size(size)} of cache, which is "
+        f"{format_size(demand.verdict.shortfall)} more than the budget of "
+        f"{format_size(demand.verdict.budget)} has room for; raise the budget or select less",
+        path,
+    )
+
+
+def without_tables(finder: Finder) -> TableStatus:
+    name, pattern = finder.policy.name, finder.policy.path
+    error = finder.error or NotYetError(f"no table matches {pattern}", pattern)
+    absent = isinstance(error, NotYetError | MountError)
+    return TableStatus(name, pattern, "waiting" if absent else "failed", error=error)
+
+
+def stall(path: str, seconds: float) -> StalledError:
+    problem = f"no answer for {format_duration(seconds)}; the mount or its store is hung"
+    return StalledError(f"{path}: {problem}", path)
+
+
+def stalled(context: Context, status: TableStatus) -> TableStatus:
+    error = stall(status.path, context.setup.limits.stall_after)
+    return status._replace(
+        state="stalled", error=error, verified=False, why_unverified=None, seconds_left=None
+    )

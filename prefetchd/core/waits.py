@@ -1,0 +1,134 @@
+"""One caller's wait for one or more tables.
+
+Nothing from before the wait can answer it. It takes a fresh look at the table, then a proof or a
+failure for the version found, and then one more look, which shows that the version still exists.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..errors import NotYetError, PrefetchError, UsageError
+from ..model import TableStatus
+from .context import Context
+from .demands import Demand, Version
+from .events import Sighting
+from .requests import Answer, Key, Pin, Wait
+from .retries import Failure
+from .status import over_budget, warm_status
+from .tables import Finder
+
+
+class _Outcome(NamedTuple):
+    version: Version
+    status: TableStatus
+
+
+class Waiter:
+    """Outlives reloads: whichever finder and demands exist at each step are the ones it asks."""
+
+    def __init__(self, request: Wait, began: int) -> None:
+        self.request, self.began = request, began
+        self.keys: list[Key] = []
+        self.outcomes: dict[Key, _Outcome] = {}  # kept after the answer, for a hold to take over
+        self.answered = False
+        self._second_chance = True
+
+    def choose(self, finder: Finder | None, demands: Mapping[Key, Demand]) -> None:
+        """Sets `keys` to what is waited for, once a glob's tables have been listed afresh."""
+        if self.answered or finder is None:
+            return
+        request, keys, selection = self.request, [], finder.policy.selection
+        if finder.policy.is_glob and finder.listed < self.began:
+            finder.list_after = max(finder.list_after, self.began)
+            return
+        for path in finder.paths if request.path is None else {request.path} & {*finder.paths}:
+            key, branch = Key(request.name, path), selection.branch
+            if request.version is not None and selection.tag:  # the number is of the tag's branch
+                if key not in demands or not isinstance(latest := demands[key].latest, Sighting):
+                    return
+                branch = latest.snapshot.branch
+            pinned = request.version is not None
+            keys.append(key._replace(pin=Pin(request.version or 0, branch)) if pinned else key)
+        self.keys = keys
+
+    def answer(
+        self, context: Context, finder: Finder | None, demands: Mapping[Key, Demand]
+    ) -> Answer | None:
+        try:
+            statuses = self._statuses(context, finder, demands)
+        except PrefetchError as error:
+            return Answer(self.request.id, error=error)
+        return Answer(self.request.id, statuses) if statuses else None
+
+    def _statuses(
+        self, context: Context, finder: Finder | None, demands: Mapping[Key, Demand]
+    ) -> list[TableStatus]:
+        request = self.request
+        if finder is None:
+            raise UsageError(f'"{request.name}" is no longer in the daemon\'s config')
+        if request.version is not None and len(self.keys) > 1:
+            raise UsageError(
+                f'"{request.name}" has several tables; with a version, name one by its path'
+            )
+        if not self.keys and finder.listed > self.began and context.setup.mode != "follow":
+            path = request.path or finder.policy.path
+            raise finder.error or NotYetError(f"no table matches {path}", path)
+        earlier, self.outcomes = self.outcomes, {}
+        for key in self.keys:
+            kept = earlier.get(key)
+            if kept and (
+                kept.version.plan.series is not demands[key].series or not kept.version.is_warm
+            ):
+                kept = None
+            if outcome := kept or self._outcome(context, demands[key]):
+                self.outcomes[key] = outcome
+                context.changed |= not kept
+        if len(self.outcomes) < len(self.keys):
+            return []
+        # The tables that were warm first may have been evicted or replaced while the rest warmed.
+        outdated = (
+            demands[key].working is not version
+            or warm_status(demands[key], version, True) != status
+            for key, (version, status) in self.outcomes.items()
+            if key in earlier
+        )
+        if any(outdated) and self._begin_again(context):
+            return []
+        return [status for _, status in self.outcomes.values()]
+
+    def _begin_again(self, context: Context) -> bool:
+        if not self._second_chance:
+            return False
+        self.began, self.outcomes, self._second_chance = context.stamp(), {}, False
+        context.changed = True
+        return True
+
+    def _outcome(self, context: Context, demand: Demand) -> _Outcome | None:
+        table, latest, version = demand.table, demand.latest, demand.working
+        if table.fresh < self.began:
+            return None
+        if isinstance(latest, Failure) and latest.final:
+            raise latest.error
+        if not isinstance(latest, Sighting) or version is None or version.seen < self.began:
+            return None
+        if demand.verdict.shortfall:
+            raise over_budget(demand, version)
+        failure = version.failure
+        if failure and (failure.stamp < self.began or not failure.final):
+            return None
+        proofs = [t.proof for t in version.tallies if t.proof and t.proof.since >= self.began]
+        if not failure and not (version.is_warm and len(proofs) == len(version.targets)):
+            return None
+        ended = failure.stamp if failure else max(proof.ended for proof in proofs)
+        if table.looked < ended:
+            table.look_after = max(table.look_after, ended)
+            return None
+        if demand.is_behind:
+            if not isinstance(table.found.get(version.pin), Sighting):
+                return None
+            # This writer keeps so little history that the version would soon be gone too.
+            if demand.outrun > self.began and self._begin_again(context):
+                return None
+        if failure:
+            raise failure.error
+        return _Outcome(version, warm_status(demand, version, as_of_now=False))

@@ -1,0 +1,153 @@
+"""The table formats. Nothing above this module knows one from another."""
+
+from collections.abc import Callable, Collection, Container, Mapping
+from typing import NamedTuple, Protocol
+
+from .errors import BadFileError, NotYetError, PrefetchError
+from .model import Plan, Policy, Reference, Selection, Snapshot
+from .system.source import Source
+from .watch.discovery import expand
+from .watch.lance import LanceWatcher
+from .watch.timeseries import TimeSeriesWatcher
+
+Found = Mapping[Reference, Snapshot | PrefetchError]
+
+
+class _Watcher(Protocol):
+    def changed(self) -> bool: ...
+    def directories(self) -> list[str]: ...
+    def resolve(self, references: Collection[Reference], fresh: bool) -> Found: ...
+
+
+class _Planner(Protocol):
+    def plan(self, snapshot: Snapshot) -> Plan: ...
+    def check(self, snapshot: Snapshot) -> tuple[list[str], list[str]]: ...
+
+
+class Format(NamedTuple):
+    marker: str  # the name in a table's directory that tells its format
+    watcher: Callable[[Source, str], _Watcher]
+    planner: Callable[[Source, str, Selection], _Planner]
+
+
+# The planners are imported on first use, to start quickly.
+def _lance_planner(source: Source, table: str, selection: Selection) -> _Planner:
+    from .plan.lance.planner import LancePlanner
+
+    return LancePlanner(source, table, selection)
+
+
+def _time_series_planner(source: Source, table: str, selection: Selection) -> _Planner:
+    from .plan.timeseries.planner import TimeSeriesPlanner
+
+    return TimeSeriesPlanner(source, table, selection)
+
+
+FORMATS = {
+    "lance": Format("_versions", LanceWatcher, _lance_planner),
+    "timeseries": Format("_timeseries_log", TimeSeriesWatcher, _time_series_planner),
+}
+
+
+def format_at(source: Source, path: str) -> Format:
+    names = source.names(path)
+    if names is None:
+        raise NotYetError(f"{path}: no such directory; is its filesystem mounted?", path)
+    for known in FORMATS.values():
+        if known.marker in names:
+            return known
+    markers = " nor ".join(known.marker for known in FORMATS.values())
+    raise NotYetError(f"{path} is not a table: it has neither {markers}", path)
+
+
+def discover(source: Source, policy: Policy, known: Container[str] = ()) -> list[str]:
+    """A plain path stands for itself, table or not. `known` tables are not looked into again."""
+    if not policy.is_glob:
+        return [policy.path]
+    return [
+        path for path in expand(source, policy.path) if path in known or _is_table(source, path)
+    ]
+
+
+def _is_table(source: Source, path: str) -> bool:
+    try:
+        format_at(source, path)
+    except NotYetError:
+        return False
+    except BadFileError:
+        pass  # listed, so that `status` says why it cannot be read
+    return True
+
+
+class TableWatcher:
+    """Finds versions of one table. `changed` may run in one thread and `resolve` in another."""
+
+    def __init__(self, source: Source, path: str) -> None:
+        self._source, self._path = source, path
+        self._watcher: _Watcher | None = None
+
+    def changed(self) -> bool:
+        """Whether `resolve` may have a new answer. Opens no file."""
+        watcher = self._watcher
+        return watcher is not None and watcher.changed()
+
+    def directories(self) -> list[str]:
+        """Where a local commit would show."""
+        watcher = self._watcher
+        return watcher.directories() if watcher else []
+
+    def resolve(self, references: Collection[Reference], fresh: bool) -> Found:
+        """With `fresh`, it leans on no earlier look."""
+        watcher, self._watcher = self._watcher, None
+        if watcher is None:
+            watcher = format_at(self._source, self._path).watcher(self._source, self._path)
+            fresh = True
+        found = watcher.resolve(references, fresh)
+        # If nothing was found the table may be another one, so start again from its layout.
+        if any(isinstance(seen, Snapshot) for seen in found.values()):
+            self._watcher = watcher
+        return found
+
+    def find(self, reference: Reference, fresh: bool = True) -> Snapshot:
+        if isinstance(found := self.resolve([reference], fresh)[reference], PrefetchError):
+            raise found
+        return found
+
+
+class Planner:
+    """Plans the versions of one table in turn. What it has learnt of a file, it keeps."""
+
+    def __init__(self, source: Source, table: str, selection: Selection) -> None:
+        self._source, self._table, self._selection = source, table, selection
+        self._planner: _Planner | None = None
+        self._newest: Snapshot | None = None
+
+    def forget(self) -> None:
+        self._planner = None
+
+    def plan(self, snapshot: Snapshot) -> Plan:
+        return self._for(snapshot).plan(snapshot)
+
+    def check(self, snapshot: Snapshot) -> tuple[list[str], list[str]]:
+        """The columns that the selection matches, and warnings. Reads no data file."""
+        return self._for(snapshot).check(snapshot)
+
+    def _for(self, snapshot: Snapshot) -> _Planner:
+        newest = self._newest
+        if self._planner is None or newest is None or not self._same_table(newest, snapshot):
+            make = FORMATS[snapshot.format].planner
+            self._planner, newest = make(self._source, self._table, self._selection), snapshot
+        self._newest = max(newest, snapshot, key=lambda own: own.version)
+        return self._planner
+
+    def _same_table(self, known: Snapshot, snapshot: Snapshot) -> bool:
+        """A table's files never change, unless it was made anew: then its commits did too."""
+        commit = known.commit
+        if known.format != snapshot.format or snapshot.commit.path == commit.path:
+            return snapshot.commit == commit
+        directory, _, name = commit.path.rpartition("/")
+        if self._source.polling(directory).may_probe:
+            present = self._source.signature(commit.path) is not None
+        else:
+            present = name in (self._source.names(directory) or [])
+        return present and self._source.stat(commit.path) == commit

@@ -1,0 +1,151 @@
+"""One `_versions` directory of a Lance table: its latest manifest, and those of given numbers."""
+
+import re
+import time
+from typing import NamedTuple, NoReturn
+
+from ..errors import NotYetError, VersionGoneError
+from ..model import File
+from ..system.source import Source
+
+_MANIFEST = re.compile(r"([0-9]{1,20})\.manifest")
+_LAST = 2**64 - 1
+# The cheap signs miss one case: the next manifest already cleaned up, and ours kept by a tag.
+_RELIST_SECONDS = 60.0
+# A mount that gives no sign is listed at every poll, but no faster than this.
+_NAMES_A_SECOND = 1000
+# Directory times are coarse (JuiceFS skips updates within 100 ms), so look again after this long.
+_SETTLE_SECONDS = 0.5
+
+
+def _version_of(digits: str) -> int:
+    return _LAST - int(digits) if len(digits) == 20 else int(digits)
+
+
+class Commit(NamedTuple):
+    version: int
+    file: File
+    signature: object
+
+
+class Versions:
+    """A look is `begin`, any number of `latest` and `exactly`, and `end`. It lists at most once."""
+
+    def __init__(self, source: Source, root: str) -> None:
+        self._source = source
+        self.root = root
+        self.directory = f"{root}/_versions"
+        self._polling = source.polling(root)
+        self._latest: Commit | None = None
+        self._pins: dict[int, Commit | VersionGoneError] = {}
+        self._turn = 0  # which pin a poll looks at
+        self._signature: object = None
+        self._settled_at = self._relist_at = 0.0
+        self._unsettled = False
+        # Of the look under way:
+        self._fresh = self._touched = False
+        self._names: dict[int, str] | None = None
+        self._seen_latest: Commit | None = None
+        self._seen_pins: dict[int, Commit | VersionGoneError] = {}
+
+    def changed(self) -> bool:
+        """Whether a look may have a new answer. Costs a few stats, however many pins there are."""
+        latest, signature = self._latest, self._source.signature
+        if latest and time.monotonic() >= self._relist_at:
+            return True
+        if self._polling.directory_times:
+            return self._unsettled or signature(self.directory) != self._signature
+        pins, self._turn = [p for p in self._pins.values() if isinstance(p, Commit)], self._turn + 1
+        known = {min(pins), pins[self._turn % len(pins)]} if pins else set()  # cleanup goes by age
+        if latest and self._polling.may_probe:  # or else the next listing will tell
+            if signature(self._sibling(latest.file, latest.version + 1)) is not None:
+                return True
+            known.add(latest)
+        return not all(map(self._stands, known))
+
+    def begin(self, fresh: bool) -> None:
+        self._fresh, self._touched = fresh, False
+        if self._polling.directory_times:
+            now, signature = time.monotonic(), self._source.signature(self.directory)
+            if signature != self._signature:
+                self._signature, self._settled_at = signature, now + _SETTLE_SECONDS
+                self._touched = True
+            self._unsettled = now < self._settled_at
+
+    def end(self) -> None:
+        self._latest, self._pins = self._seen_latest, self._seen_pins
+        self._names, self._seen_latest, self._seen_pins = None, None, {}
+
+    def latest(self) -> Commit:
+        if self._seen_latest is None:
+            known, found = self._latest, None
+            if known and not self._fresh and time.monotonic() < self._relist_at:
+                found = self._step_forward(known)
+            if found is None or (found == known and self._touched):
+                found = self._listed(None)
+            self._seen_latest = found
+        return self._seen_latest
+
+    def exactly(self, version: int) -> Commit:
+        # Listed, not probed: the mount might remember the name of a version yet to come.
+        known = self._seen_pins.get(version) or self._pins.get(version)
+        if not known and not self._fresh and version >= (latest := self.latest()).version:
+            known = latest if version == latest.version else self._to_come(version, latest.version)
+        try:
+            if not (known and self._is_current(known, version)):
+                known = self._listed(version)
+        except VersionGoneError as error:
+            known = error
+        self._seen_pins[version] = known
+        if isinstance(known, VersionGoneError):
+            raise known.with_traceback(None)
+        return known
+
+    def _is_current(self, known: Commit | VersionGoneError, version: int) -> bool:
+        if isinstance(known, VersionGoneError):
+            return not self._fresh and self._names is None
+        names = self._list() if self._fresh else self._names
+        return (names is None or version in names) and self._stands(known)
+
+    def _stands(self, commit: Commit) -> bool:
+        return self._source.signature(commit.file.path) == commit.signature
+
+    def _sibling(self, file: File, version: int) -> str:
+        inverted = len(file.path.rpartition("/")[2]) == 20 + len(".manifest")
+        digits = f"{_LAST - version:020}" if inverted else str(version)
+        return f"{self.directory}/{digits}.manifest"
+
+    def _step_forward(self, known: Commit) -> Commit | None:
+        if not self._polling.may_probe or not self._stands(known):
+            return None
+        version = known.version
+        while self._source.signature(self._sibling(known.file, version + 1)) is not None:
+            version += 1
+        return self._commit(version, self._sibling(known.file, version))
+
+    def _commit(self, version: int, path: str) -> Commit:
+        signature = self._source.signature(path)  # first, so that the stat is a fresh one too
+        return Commit(version, self._source.stat(path), signature)
+
+    def _list(self) -> dict[int, str]:
+        if self._names is None:
+            names = self._source.names(self.directory) or []
+            self._names = {_version_of(m[1]): m[0] for m in map(_MANIFEST.fullmatch, names) if m}
+        return self._names
+
+    def _listed(self, version: int | None) -> Commit:
+        if not (names := self._list()):
+            raise NotYetError(f"{self.directory} holds no version yet", self.directory)
+        if version is None:
+            version, pause = max(names), len(names) / _NAMES_A_SECOND
+            self._relist_at = time.monotonic() + pause + _RELIST_SECONDS * any(self._polling)
+        if version in names:
+            return self._commit(version, f"{self.directory}/{names[version]}")
+        if version > (newest := max(names)):
+            self._to_come(version, newest)
+        problem = f"no longer has version {version}; it has {min(names)} to {newest}"
+        raise VersionGoneError(f"{self.root} {problem}", self.root)
+
+    def _to_come(self, version: int, newest: int) -> NoReturn:
+        problem = f"has no version {version} yet; the latest is {newest}"
+        raise NotYetError(f"{self.root} {problem}", self.root)
