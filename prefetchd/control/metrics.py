@@ -97,6 +97,8 @@ class Metrics:
     def count(self, count: Count) -> None:
         labels = _labels(count.key.name, count.key.path)
         self._counted.setdefault(count.key[:2], set()).add(count.kind)
+        for counter in self._counters.values():
+            counter.labels(*labels)  # from 0, so that an alert sees the first increase
         if count.what == "error":
             self._errors.labels(*labels, count.kind).inc(count.amount)
         elif count.what != "commit_to_warm":

@@ -52,6 +52,7 @@ class Item:
     checking: int = 0  # the survey or check that is under way
     checked: int = 0  # the last check that missed nothing; 0 if any of it was read since
     verified: bool = False  # whether that check had evidence
+    was_lost: bool = False  # so what a survey finds absent has been counted as missing before
     stage: Stage = "read"
 
     @property
@@ -87,6 +88,7 @@ class Item:
         if lost := intersect(spans, record.read):
             record.read = subtract(record.read, lost)
             for item in record.items:
+                item.was_lost = True
                 item.count(-_overlap(item.want.ranges, lost), _overlap(item.want.cover, lost))
 
     def count(self, done_bytes: int, unread_bytes: int) -> None:

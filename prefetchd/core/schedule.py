@@ -200,6 +200,7 @@ class Schedule:
         elif isinstance(command, Check):
             self.evidence.checked(target, item, command, command.files[at][1], seen)
         else:
-            target.add_missing(None if seen.absent is None else total(seen.absent))
+            if not item.was_lost:
+                target.add_missing(None if seen.absent is None else total(seen.absent))
             item.todo, item.taken = seen.pieces, 0
             item.mark_read(subtract(command.files[at][1], merge(p.span for p in seen.pieces)))

@@ -47,7 +47,7 @@ class JuiceFS(Profile):
             self.capacity = chunk.get("CacheSize")
             self.caches = self.capacity != 0 and chunk.get("CacheFullBlock", True)
             directories = chunk.get("CacheDir", "memory").split(":")
-            if all(d.startswith("/") and os.access(f"{d}/.lock", os.F_OK) for d in directories):
+            if all(d.startswith("/") and os.access(f"{d}/.lock", os.R_OK) for d in directories):
                 self._cache_dirs = [f"{directory}/raw" for directory in directories]
         self._layouts = Layouts(entry.point, self.block_size)
         if self._can_ask and self._cache_dirs:
@@ -55,6 +55,7 @@ class JuiceFS(Profile):
         elif self._can_ask and read_counters(entry.point):
             self.evidence = "a probe of each block, against its count of misses"
         self._removals = Removals()
+        self._evicts_before: int | None = None  # as of the first block that has no watched file
 
     def footprint(self, file: File, cover: Ranges) -> Ranges:
         blocks = self._blocks(file, cover)
@@ -99,6 +100,8 @@ class JuiceFS(Profile):
             return None
         if self._are_listed(blocks):
             return _under(ranges, self._not_on_disk(blocks, patient))
+        if self._evicts_before is None:
+            self._evicts_before = self._evicts()
         if file.size <= self.block_size and (summary := self._layouts.summary(file)):
             return ranges if summary.missing_bytes else ()
         return None
@@ -136,8 +139,13 @@ class JuiceFS(Profile):
                 touch(file, probe_offset(block))
 
     def evictions(self) -> object:
+        """Its own count costs it milliseconds, so that is read only where no directory tells."""
+        evicted = 0 if self._evicts_before is None else self._evicts() - self._evicts_before
+        return evicted, self._removals.sign()
+
+    def _evicts(self) -> int:
         counters = read_counters(self.entry.point)
-        return counters and counters.evicts, self._removals.sign()
+        return counters.evicts if counters else 0
 
     def _blocks(self, file: File, ranges: Ranges) -> list[Block] | None:
         blocks = self._layouts.blocks(file, ranges) if self._can_ask else None
