@@ -13,6 +13,7 @@ SUITES = {
     "hits": warming.hits,
     "planning": planning.planning,
     "idle": overheads.idle,
+    "holds": overheads.holds,
     "latency": overheads.latency,
     "trainer": overheads.trainer,
 }

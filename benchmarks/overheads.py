@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import prefetchd
 from tests.support import mounts
 from tests.support.commands import daemon, finish, start
 from tests.support.processes import PREFETCHD, until
@@ -128,3 +129,27 @@ def trainer(runs: int) -> None:
             rows.append([kind, quiet, busy, busy / quiet, beside, gentle])
     heading = ["Mount", "Idle", "During a warm", "Ratio", "Warm of another mount", "At 20 MB/s"]
     table("p99 of a trainer's cache hits, ms", heading, rows)
+
+
+def holds(runs: int) -> None:
+    with mounts.scratch() as home:
+        for _ in range(3000):
+            write(home / "t", count=1, fat_bytes=1, mode="overwrite")
+
+        def commit(held: int) -> float:
+            limits = {"poll": "1s", "max_holds_per_user": 100}
+            with daemon({"daemon": limits, "tables.t": {"path": home / "t"}}) as d:
+                for number in range(held):
+                    prefetchd.wait("t", version=2900 + number, hold=str(number), socket=d.socket)
+                d.wait()
+                pids = [d.process.pid, *d.workers()]
+                time.sleep(2)
+                before = sum(map(_cpu_seconds, pids))
+                for _ in range(5):
+                    write(home / "t", count=1, fat_bytes=1, mode="overwrite")
+                    time.sleep(2)
+                return (sum(map(_cpu_seconds, pids)) - before) * 1000 / 5
+
+        none, many = interleaved(runs, none=lambda: commit(0), many=lambda: commit(60)).values()
+        heading = ["No holds", "60 holds", "Ratio"]
+        table("CPU ms for a commit, at 3,000 versions", heading, [[none, many, many / none]])

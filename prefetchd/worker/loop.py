@@ -69,10 +69,8 @@ class Loop:
             events += self._listen_for_silence(now)
         # Mounts first: a remount voids what the other events say, and any answer.
         for command in self._core.handle([*self._hands.mount_events(), *events], now):
-            if isinstance(command, Answer):
-                answers.append(command)
-            elif isinstance(command, Log):
-                self._send(command)
+            if isinstance(command, Answer | Log):
+                answers.append(command)  # these follow the statuses that they speak of
             elif not isinstance(command, Count):
                 self._hands.carry_out(command)
             elif command.what == "commit_to_warm":

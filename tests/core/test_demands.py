@@ -57,6 +57,18 @@ def test_a_wait_never_gets_a_version_that_was_cleaned_up():
     assert world.answers[waiting].value[0].warm_version in world.tables["/a"]
 
 
+def test_a_wait_looks_once_more_for_a_cleanup_that_no_poll_has_shown():
+    world = World()
+    world.configure(rate=BLOCK)
+    world.commit("a", 7)
+    world.watch("a")
+    waiting = world.wait("a")
+    world.run(3)
+    world.tables["/a"] = {2: world.plans["/a", 1]}
+    world.run(10)
+    assert world.answers[waiting].value[0].warm_version == 2
+
+
 def test_a_hold_on_a_version_that_is_gone_gives_its_room_back():
     world = warm_world()
     world.configure(budget=10 * BLOCK)

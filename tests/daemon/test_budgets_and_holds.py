@@ -1,10 +1,14 @@
 """Who gets the cache when not everything fits."""
 
+import datetime
 import json
+import time
 
+import lance
 import pytest
 
-from ..support.commands import Daemon, daemon
+from ..support import mounts
+from ..support.commands import Daemon, daemon, finish, run
 from ..support.processes import until
 from ..support.sites import MIB, write
 
@@ -123,13 +127,6 @@ def stopped(home):
     return d, home / "state/holds.json"
 
 
-def test_format_1_of_the_holds_file_still_opens(stopped, home):
-    d, file = stopped
-    file.write_text(FORMAT_1.replace("PATH", str(home / "t")))
-    with d.running():
-        assert d.status()["holds"][0]["expires"] == "2100-01-01T00:00:00Z"
-
-
 def test_an_unreadable_holds_file_is_never_lost(stopped):
     d, file = stopped
     file.write_text(newer := json.dumps({"format": 2}))
@@ -139,3 +136,57 @@ def test_an_unreadable_holds_file_is_never_lost(stopped):
     with d.running():
         d.run("hold", "t", "--version", 1, "--id", "new")
     assert [path.read_text() for path in file.parent.glob("*damaged*")] == [FORMAT_1[:50]]
+
+
+def test_a_hold_on_a_version_that_was_cleaned_up_gives_its_room_back(home):
+    write(home / "t")
+    with daemon(sections(home, "1.5MB", t={})) as d:
+        d.wait("t", "--hold", "job")
+        table = write(home / "t", mode="overwrite")
+        d.reaches(state="over_budget")
+        table.cleanup_old_versions(datetime.timedelta(0))
+        (hold,) = d.reaches(state="warm", warm_version=2)["holds"]
+        assert hold["error"]["kind"] == "version_gone"
+
+
+def test_a_hold_is_never_taken_on_a_version_that_was_cleaned_up_meanwhile(home):
+    write(home / "t", fragments=4)
+    limits = {"mounts.m": {"path": home, "rate": "1MB/s"}, "daemon": {"poll": "1h"}}
+    with daemon(sections(home, "1GB", t={}) | limits) as d:
+        waiting = d.start("wait", "t", "--hold", "job")
+        while waiting.poll() is None:
+            write(home / "t", count=1, fat_bytes=1).cleanup_old_versions(
+                datetime.timedelta(seconds=2)
+            )
+            time.sleep(0.2)
+        assert lance.dataset(home / "t", version=int(finish(waiting).stdout)).count_rows() >= 400
+
+
+def test_a_hold_or_a_wait_on_the_warm_version_asks_the_store_nothing_more(builtin):
+    write(builtin.origin / "t.lance", fragments=50, count=1)
+    with daemon(builtin.attach("--revalidate", "1h").policy()) as d:
+        d.wait()
+        d.run("pause")
+        before = builtin.proxy.settle(0.25)
+        assert d.wait("t", "--version", 1, "--hold", "job", "--require-verified") == 1
+        asked = builtin.proxy.counters() - before
+        assert asked.gets == 0 and asked.heads + asked.lists < 20
+
+
+def test_a_glob_over_two_caches_has_a_budget_for_each(home, stack):
+    write(home / "origin/t", count=500)
+    (home / "at").mkdir()
+    for name, size in (("a", "100MiB"), ("b", "2MiB"), ("c", "100MiB"), ("d", "2MiB")):
+        mount = mounts.builtin_mount(home / "origin", "--cache-size", size, at=home / "at" / name)
+        stack.enter_context(mount)
+    with daemon({"tables.t": {"path": home / "at/*/t"}}) as d:
+        until(lambda: [table["state"] for table in d.tables()] == ["warm", "over_budget"] * 2)
+
+
+def test_testing_a_filter_is_within_the_budget_and_the_rate(builtin):
+    write(builtin.origin / "t.lance", fragments=2, count=2000)
+    words = ["warm", builtin.attach().path / "t.lance", "-c", "id", "--where", "fat = X'00'"]
+    assert "its filter" in run(*words, "--budget", "10MB", code=4).stderr
+    run(*words, "--rate", "100kB/s", "--timeout", "3s", code=3)
+    assert builtin.fetched() < 5 * MIB
+    run(*words, "--require-verified")

@@ -7,16 +7,15 @@ import signal
 import socket
 import subprocess
 import sys
-import urllib.request
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import prefetchd
 
-from ..support.commands import Daemon, daemon, run
+from ..support.commands import Daemon, daemon, run, with_metrics
 from ..support.install import CHECKOUT
-from ..support.processes import free_port, until
+from ..support.processes import until
 from ..support.sites import write
 
 
@@ -133,18 +132,17 @@ def test_status_and_wait_import_nothing_heavy(d):
 
 
 def test_metrics_and_logs_keep_names_as_text(home):
-    port, table = free_port(), home / 'a"b\nstate=forged'
+    table = home / 'a"b\nstate=forged'
     write(home / "plain")
     (home / "plain").rename(table)
     sections = {"tables.t": {"path": table}, "tables.absent": {"path": home / "absent"}}
-    with daemon({"daemon": {"metrics": f"127.0.0.1:{port}"}, **sections}) as d:
+    with daemon(with_metrics() | sections) as d:
         d.wait()
         table.rename(home / "plain")
         write(home / "plain")
         (home / "plain").rename(table)
         d.wait()
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        text = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+        text = d.metrics()
         assert not re.search("^state=forged", d.log.read_text() + d.run("status").stdout, re.M)
     samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
 
@@ -166,17 +164,12 @@ def test_metrics_and_logs_keep_names_as_text(home):
 
 
 def test_commit_to_warm_is_measured(home):
-    port = free_port()
     write(home / "t")
-    with daemon(
-        {"daemon": {"metrics": f"127.0.0.1:{port}"}, "tables.t": {"path": home / "t"}}
-    ) as d:
+    with daemon(with_metrics() | {"tables.t": {"path": home / "t"}}) as d:
         d.wait()
         write(home / "t")
         d.wait()
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        pattern = re.compile(rb"prefetchd_commit_to_warm_seconds_count\{.*\} 1.0")
-        until(lambda: pattern.search(opener.open(f"http://127.0.0.1:{port}/metrics").read()))
+        assert re.search(r"prefetchd_commit_to_warm_seconds_count\{.*\} 1.0", d.metrics())
 
 
 def test_the_python_api(d, home):

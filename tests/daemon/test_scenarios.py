@@ -120,16 +120,20 @@ def test_a_commit_is_warmed_after_a_jitter_that_a_waiting_job_cuts_short(rclone)
         d.reaches(state="warming", target_version=1)
         assert rclone.proxy.settle().gets == 0
         assert d.wait() == 1
+        waiting = d.start("wait", "t", "--version", 2)
+        d.run("wait", "t", "--version", 2, "--timeout", "1s", code=3)
+        write(rclone.origin / "t.lance")
+        assert finish(waiting).stdout == "2\n"
 
 
 def test_the_rate_is_a_cap(site):
     """At this rate the table needs hours, so what the store sent is bounded on any machine."""
     write(site.origin / "t.lance", fragments=2, count=4000)
     run("warm", site.attach().path / "t.lance", "--rate", "10kB/s", "--timeout", "2s", code=3)
-    assert site.fetched() < 9 * MIB
+    assert site.fetched() < 2 * 10_000 + 30_000  # and listings, which the rate does not count
 
 
-def test_errors_back_off_and_the_table_recovers(builtin):
+def test_a_damaged_file_is_logged_once_and_the_table_recovers(builtin):
     write(builtin.origin / "t.lance")
     (victim,) = (builtin.origin / "t.lance").glob("data/*")
     good = victim.read_bytes()
@@ -150,6 +154,7 @@ def test_the_store_sends_no_more_than_the_budget_is_charged(kind, request):
     # JuiceFS reads ahead from a file's first byte, into one more block.
     assert 0.4 * result["cache_bytes"] < held < result["cache_bytes"] + 2 * 4.1 * MIB
     assert site.fetched() < 1.5 * held
+    assert result["planned_bytes"] < site.fetched() < result["cache_bytes"] + 2 * 4.1 * MIB
 
 
 @pytest.mark.parametrize("fault", ["store", "mount"])

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
+import urllib.request
 
 from .mounts import scratch
-from .processes import PREFETCHD, family, running, until
+from .processes import PREFETCHD, family, free_port, running, until
 
 
 def start(*words, env=None, command=PREFETCHD, **options):
@@ -46,6 +48,10 @@ def toml(sections):
         )
         for name, body in sections.items()
     )
+
+
+def with_metrics(**more):
+    return {"daemon": {"metrics": f"127.0.0.1:{free_port()}", **more}}
 
 
 class Daemon:
@@ -102,6 +108,12 @@ class Daemon:
             return until(there)
         except AssertionError:
             raise AssertionError(f"{name} never reached {wanted}: {seen}") from None
+
+    def metrics(self):
+        """The text of a scrape, if it was configured with `with_metrics`."""
+        port = re.search(r"127.0.0.1:(\d+)", self.config.read_text())[1]
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return opener.open(f"http://127.0.0.1:{port}/metrics", timeout=30).read().decode()
 
     def workers(self):
         return family(self.process.pid)[1:]

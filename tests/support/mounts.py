@@ -20,6 +20,7 @@ from .processes import (
     require,
     running,
     send,
+    skip_if_quick,
 )
 
 
@@ -31,6 +32,7 @@ def mount_line(path):
 
 
 def require_fuse():
+    skip_if_quick()
     require(os.access("/dev/fuse", os.R_OK | os.W_OK), "/dev/fuse is not usable")
     program("fusermount3")
 
@@ -75,6 +77,8 @@ class Store:
 
 @contextlib.contextmanager
 def store():
+    skip_if_quick()
+
     def listening():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -26,6 +26,11 @@ def require(condition, reason):
         pytest.skip(reason)
 
 
+def skip_if_quick():
+    if os.environ.get("PREFETCHD_QUICK_TESTS"):
+        pytest.skip("--quick leaves out what needs a mount")
+
+
 def program(name):
     found = shutil.which(name, path=SEARCH_PATH)
     require(found, f"{name} is not installed")

@@ -5,12 +5,13 @@ import os
 import sys
 
 
-def spy_mount(origin, latency=0.0, remember_missing=0.0):
+def spy_mount(origin, latency=0.0, remember_missing=0.0, **places):
     from .mounts import mounted
 
-    return mounted(
-        lambda at, _: [sys.executable, "-P", __file__, origin, at, latency, remember_missing]
-    )
+    def command(at, _):
+        return [sys.executable, "-P", __file__, origin, at, latency, remember_missing]
+
+    return mounted(command, **places)
 
 
 def spied(mount):

@@ -9,6 +9,8 @@ import lance
 import pytest
 
 from prefetchd.errors import NotYetError, VersionGoneError
+from prefetchd.formats import TableWatcher
+from prefetchd.model import Reference
 from prefetchd.system.source import Polling
 
 from ..support.judging import Follower, Recorder
@@ -116,3 +118,22 @@ def test_a_version_to_come_differs_from_one_that_is_gone(tmp_path, follow):
         follow(tmp_path, version=3).plan()
     with pytest.raises(VersionGoneError):
         follow(tmp_path, version=1).plan()
+
+
+def test_many_held_versions_cost_a_poll_and_a_commit_no_more_listings(tmp_path, follow):
+    for _ in range(30):
+        write(tmp_path, count=1)
+    reader = follow(tmp_path, expect_gone=True).reader
+    watcher = TableWatcher(reader, str(tmp_path))
+    references = [Reference(), *map(Reference, range(1, 30))]
+    watcher.resolve(references, True)
+    write(tmp_path, count=1)
+    reader.listed.clear()
+    found = watcher.resolve(references, False)
+    assert [seen.version for seen in found.values()] == [31, *range(1, 30)]
+    assert len(reader.listed) <= 1
+    time.sleep(0.6)
+    watcher.resolve(references, False)
+    max((tmp_path / "_versions").glob("*.manifest")).unlink()  # version 1
+    until(watcher.changed, limit=10)
+    assert isinstance(watcher.resolve(references, False)[Reference(1)], VersionGoneError)
