@@ -35,6 +35,7 @@ def test_a_cache_of_the_first_release_is_served_with_nothing_fetched(home, stack
     (home / "files").mkdir()
     (home / "files/f").write_bytes(bytes(10_000))  # so that a fetch would show
     os.utime(home / "files/f", ns=(0, 0))
+    ORIGIN.mkdir(exist_ok=True)
     stack.callback(ORIGIN.rmdir)
     stack.enter_context(spy_mount(home / "files", at=ORIGIN))
     for _ in range(2):
