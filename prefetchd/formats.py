@@ -1,16 +1,18 @@
 """The table formats. Nothing above this module knows one from another."""
 
+import os
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple, Protocol
 
-from .errors import BadFileError, NotYetError, PrefetchError
-from .model import Plan, Policy, Reference, Selection, Snapshot
-from .system.source import Source
+from .errors import BadFileError, FileMissingError, NotYetError, PrefetchError
+from .model import File, Plan, Policy, Reference, Selection, Snapshot
+from .system.source import Source, exists
 from .watch.discovery import expand
 from .watch.lance import LanceWatcher
 from .watch.timeseries import TimeSeriesWatcher
 
 Found = Mapping[Reference, Snapshot | PrefetchError]
+_CATALOG = "__manifest"
 
 
 class _Watcher(Protocol):
@@ -30,6 +32,51 @@ class Format(NamedTuple):
     planner: Callable[[Source, str, Selection], _Planner]
 
 
+class _LanceInDatabase:
+    """A job that opens a table by name first reads its database's own table, `__manifest`."""
+
+    def __init__(self, source: Source, table: str) -> None:
+        self._source, self._own = source, LanceWatcher(source, table)
+        self._database, name = os.path.split(table)
+        self._path = None if name == _CATALOG else os.path.join(self._database, _CATALOG)
+        self._catalog: LanceWatcher | None = None
+        self._files: tuple[File, ...] = ()
+
+    def changed(self) -> bool:
+        catalog = self._catalog
+        return self._own.changed() or bool(catalog and catalog.changed())
+
+    def directories(self) -> list[str]:
+        return self._own.directories()
+
+    def resolve(self, references: Collection[Reference], fresh: bool) -> Found:
+        found, more = self._own.resolve(references, fresh), self._catalog_files(fresh)
+        for reference, seen in found.items() if more else ():
+            if isinstance(seen, Snapshot):
+                found[reference] = seen._replace(pointers=(*seen.pointers, *more))
+        return found
+
+    def _catalog_files(self, fresh: bool) -> tuple[File, ...]:
+        catalog, self._catalog = self._catalog, None
+        try:
+            if not catalog and fresh and self._path and exists(self._source, self._path):
+                catalog = LanceWatcher(self._source, self._path)
+            if catalog is None:
+                return ()
+            if isinstance(seen := catalog.resolve([Reference()], fresh)[Reference()], Exception):
+                raise seen
+            if self._files[:1] != (seen.commit,):
+                from .plan.lance.whole import files_of
+
+                self._files = files_of(self._source, seen)
+        except FileMissingError:
+            raise  # the mount lags
+        except (NotYetError, BadFileError):
+            return ()  # then it cannot be opened by name, and still can by path
+        self._catalog = catalog
+        return self._files
+
+
 # The planners are imported on first use, to start quickly.
 def _lance_planner(source: Source, table: str, selection: Selection) -> _Planner:
     from .plan.lance.planner import LancePlanner
@@ -44,7 +91,7 @@ def _time_series_planner(source: Source, table: str, selection: Selection) -> _P
 
 
 FORMATS = {
-    "lance": Format("_versions", LanceWatcher, _lance_planner),
+    "lance": Format("_versions", _LanceInDatabase, _lance_planner),
     "timeseries": Format("_timeseries_log", TimeSeriesWatcher, _time_series_planner),
 }
 
@@ -145,9 +192,4 @@ class Planner:
         commit = known.commit
         if known.format != snapshot.format or snapshot.commit.path == commit.path:
             return snapshot.commit == commit
-        directory, _, name = commit.path.rpartition("/")
-        if self._source.polling(directory).may_probe:
-            present = self._source.signature(commit.path) is not None
-        else:
-            present = name in (self._source.names(directory) or [])
-        return present and self._source.stat(commit.path) == commit
+        return exists(self._source, commit.path) and self._source.stat(commit.path) == commit

@@ -36,11 +36,15 @@ def columns(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[st
     ]
 
 
+def pass_on_warnings(tables: Sequence[dict[str, Any]]) -> None:
+    for warning in dict.fromkeys(text for table in tables for text in table.get("warnings", ())):
+        complain("warning", warning)
+
+
 def conclude(tables: Sequence[dict[str, Any]], require_verified: bool) -> None:
     """Passes on the warnings of tables that are warm, and says if that is not verified."""
     for table in tables:
-        for warning in table["warnings"]:
-            complain("warning", warning)
+        pass_on_warnings([table])
         if not table["verified"]:
             message = f"not verified: {unverified(table['path'], table.get('why_unverified'))}"
             if require_verified:

@@ -4,12 +4,12 @@ import argparse
 from typing import Any, Literal
 
 from ..core.requests import Wait
-from ..errors import PrefetchError, UsageError
+from ..errors import OverBudgetError, PrefetchError, UsageError
 from ..model import TableStatus
 from ..settings.units import format_size, printable
 from ..worker.oneshot import ask_worker
 from .flags import add_outcome
-from .output import conclude, failed, print_json
+from .output import conclude, failed, pass_on_warnings, print_json
 from .progress import Progress
 from .subject import add_subject, read_subject
 
@@ -44,6 +44,8 @@ def _once(args: argparse.Namespace, mode: Literal["warm", "verify"]) -> None:
         progress.tables = [status.to_json() for status in statuses]
         conclude(progress.tables, args.require_verified)
     except PrefetchError as error:
+        if isinstance(error, OverBudgetError):
+            pass_on_warnings(progress.tables)
         for table in progress.tables if args.json and not isinstance(error, UsageError) else ():
             print_json(failed(table, error))
         raise

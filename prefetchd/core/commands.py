@@ -52,11 +52,12 @@ class Fetch(NamedTuple):
 
 
 class Check(NamedTuple):
-    """Look for blocks that were read. With its flag, a file's also count as just used."""
+    """Look for blocks that were read. With its flag, a file is also used through the mount."""
 
     id: int
     files: Sequence[tuple[Want, bool]]
     may_read: bool
+    refill: bool  # without evidence, a flagged file is to be read again whole
 
 
 class Sense(NamedTuple):

@@ -18,6 +18,8 @@ class Mounted(NamedTuple):
     budgets: tuple[tuple[str, int], ...]  # each that its blocks count against: a name, and bytes
     lag_seconds: float  # how much later than its manifest a file may show
     blind: str | None  # why it gives no evidence, if it gives none
+    sweeps: bool = False  # it evicts some time after it has filled, so too late for a check
+    warning: str | None = None
 
 
 class Unmounted(NamedTuple):

@@ -15,13 +15,14 @@ from ..ranges import total
 from .commands import Check, Sense
 from .context import Context
 from .events import Failed, Seen, Sensed
-from .residency import Cache, Item, Proof, Tally
+from .residency import UNUSED, Cache, Item, Proof, Tally
 from .targets import Target
 
 _SENSE_SECONDS = 2.0
 # Rounds that only an eviction calls for take a tenth of the time. Until then it is "not verified".
 _REST_FACTOR = 9
 _LEAST_REST_SECONDS = 1.0
+_USE_SECONDS = 0.001  # about what it takes to open a file through a mount
 
 
 @dataclass(slots=True)
@@ -38,6 +39,7 @@ class _Round:
     tally: Tally
     floor: int
     renew: int
+    refill: bool
     pressing: bool
     since: int | None = None  # the floor of the round before, if this is a second one
     losses: int = field(init=False)
@@ -110,6 +112,7 @@ class Evidence:
             for target in targets
             if (round_ := self.rounds.get(target))
             and round_.tally is target.tally
+            and (round_.renew == UNUSED or not self._context.setup.paused)
             and (round_.pressing or not round_.had_proof or not self._has_caller(target))
         }
 
@@ -160,8 +163,21 @@ class Evidence:
             return False
         if tally.proof and pressing:
             target.missing_bytes = 0 if tally.proof.verified else None
-        self.rounds[target] = _Round(tally, max(terms.asked, tally.evicted), terms.renew, pressing)
+        floor, refill = max(terms.asked, tally.evicted), target.renewed < terms.renew
+        self.rounds[target] = _Round(tally, floor, self._use_since(target), refill, pressing)
         return True
+
+    def _use_since(self, target: Target) -> int:
+        """A commit may fill a cache whose next sweep would take the table's older files."""
+        context, series, tally = self._context, target.series, target.tally
+        assert target.terms is not None
+        renew, is_new = target.terms.renew, target.progressed and not tally.proof
+        sweeps = any(cache.facts.sweeps for cache in tally.caches)
+        if renew == UNUSED or not (is_new and sweeps) or context.now < series.rests_until:
+            return renew
+        if any(item.renewed < target.planned for item in tally.items):
+            series.rests_until = context.now + _REST_FACTOR * _USE_SECONDS * len(tally.items)
+        return max(renew, target.planned)
 
     def _may_audit(self) -> bool:
         """All that have expired are looked at together, and then all rest."""
@@ -187,7 +203,8 @@ class Evidence:
             target.renewed = max(target.renewed, round_.renew)
             target.succeed(self._context)
         elif round_.pressing:
-            self.rounds[target] = _Round(tally, self._context.stamp(), round_.renew, True, floor)
+            again = self._context.stamp()
+            self.rounds[target] = _Round(tally, again, round_.renew, round_.refill, True, floor)
 
     def next_check(self, target: Target, most: int) -> tuple[Check, list[Item]] | None:
         if (round_ := self.rounds.get(target)) is None:
@@ -201,11 +218,15 @@ class Evidence:
         if not items:
             return None
         files = [(item.want, item.renewed < round_.renew) for item in items]
-        return Check(self._context.stamp(), files, not self._context.setup.paused), items
+        return Check(
+            self._context.stamp(), files, not self._context.setup.paused, round_.refill
+        ), items
 
     def checked(self, target: Target, item: Item, check: Check, renewed: bool, seen: Seen) -> None:
         if renewed:
             item.renewed = check.id
+        if item.renewed == UNUSED and not seen.absent:
+            seen = Seen(None)  # only the cache's directory speaks for it
         if seen.absent:
             if item.checked:  # it was there before, so others may be gone too
                 self.expire(item.cache)

@@ -18,6 +18,7 @@ from ..ranges import Range, Ranges, intersect, merge, subtract, total, within
 from .events import Mounted
 
 Stage = Literal["unseen", "ready", "busy", "read"]
+UNUSED = -1  # some of it only seemed to be cached
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +43,7 @@ class Item:
     record: Record
     planned_bytes: int
     cache_bytes: int
-    renewed: int  # the stamp at which it last counted as used
+    renewed: int  # the stamp at which it was last used through the mount, or UNUSED
     tallies: list[Tally] = field(default_factory=list)  # never empty
     done_bytes: int = 0  # of the planned ones
     unread_bytes: int = 0  # of the cover

@@ -12,7 +12,7 @@ from .context import Context
 from .events import Asked, Checked, Failed, Fetched, Seen
 from .evidence import Evidence
 from .link import Link
-from .residency import Cache, Item
+from .residency import UNUSED, Cache, Item
 from .targets import Target
 
 CHECKS_AT_ONCE = 16
@@ -203,4 +203,6 @@ class Schedule:
             if not item.was_lost:
                 target.add_missing(None if seen.absent is None else total(seen.absent))
             item.todo, item.taken = seen.pieces, 0
-            item.mark_read(subtract(command.files[at][1], merge(p.span for p in seen.pieces)))
+            if spared := subtract(command.files[at][1], merge(p.span for p in seen.pieces)):
+                item.renewed = UNUSED
+                item.mark_read(spared)

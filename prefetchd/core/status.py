@@ -49,6 +49,7 @@ def warm_status(demand: Demand, version: Version, as_of_now: bool) -> TableStatu
 
 def _described(demand: Demand, version: Version) -> TableStatus:
     outline, tallies = version.plan.outline, version.tallies
+    of_cache = version.plan.home.facts.warning
     return TableStatus(
         name=demand.key.name,
         path=demand.key.path,
@@ -57,7 +58,7 @@ def _described(demand: Demand, version: Version) -> TableStatus:
         warm_version=demand.warm.pin.version if demand.warm else None,
         planned_bytes=sum(tally.planned_bytes for tally in tallies),
         done_bytes=sum(tally.done_bytes for tally in tallies),
-        warnings=outline.warnings if outline else (),
+        warnings=(*(outline.warnings if outline else ()), *filter(None, [of_cache])),
         branch=version.pin.branch,
         share=outline.share if outline else None,
         cache_bytes=sum(tally.cache_bytes for tally in tallies) if outline else 0,
@@ -71,10 +72,13 @@ def _doubt(version: Version, as_of_now: bool) -> str | None:
         tally, proof = target.tally, target.tally.proof
         assert proof is not None and target.outline is not None
         if not target.outline.complete:
-            return "the job may read more than the plan has; see its warnings"
+            return "the job may read what the plan does not cover; see the warnings"
         if not proof.verified:
             blind = (cache.facts.blind for cache in tally.caches)
-            return min(filter(None, blind), default="the cache did not tell whether it has it all")
+            return min(
+                filter(None, blind),
+                default="the cache did not tell whether it has it all; see prefetchd doctor",
+            )
         if as_of_now and proof.as_of < tally.evicted:
             return "the cache has evicted blocks since these were last looked for"
     return None
@@ -82,7 +86,7 @@ def _doubt(version: Version, as_of_now: bool) -> str | None:
 
 def over_budget(demand: Demand, version: Version) -> OverBudgetError:
     size, path = sum(tally.cache_bytes for tally in version.tallies), demand.key.path
-    need = "needs" if version.plan.is_planned else "needs, to test its filter alone,"
+    need = "needs" if version.plan.is_planned else "needs at least"
     return OverBudgetError(
         f"{path} {need} {format_size(size)} of cache, which is "
         f"{format_size(demand.verdict.shortfall)} more than the budget of "

@@ -15,7 +15,7 @@ from .requests import Count, Key, Log
 from .residency import Cache, Tally
 from .retries import Failure, judge
 
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 16
 _FRUITLESS_ROUNDS = 3
 _FIRST_REWARM_DELAY = 2.0
 _STABLE_SECONDS = 60.0
@@ -29,6 +29,7 @@ class Series:
     selection: Selection
     planning: bool = False
     was_warm: bool = False
+    rests_until: float = -inf  # before a commit makes it use all its files again
     refused: tuple[int, Failure] | None = None  # a size that the cache would not keep
 
 
@@ -59,6 +60,7 @@ class Refetching(NamedTuple):
     fruitless: int = 0  # the last rounds that gained next to nothing
     least: float = inf  # the fewest bytes that any round missed
     not_before: float = -inf
+    missed: int = 0  # by all rounds together
 
 
 @dataclass(slots=True, eq=False)
@@ -123,6 +125,11 @@ class Target:
             self.expires_at = -inf  # a file is not what it was when it was planned
         elif isinstance(error, MountError):
             self.tally.forget_reads()
+        elif isinstance(error, NotCachedError) and self.tally.items:
+            if self.series.was_warm:  # so the cause may pass, as another reader's scan does
+                self.relapses = max(self.relapses, 1)
+                self.failure = self.failure._replace(retry_at=context.now + self._relapse(context))
+            self.series.refused = self.tally.cache_bytes, self.failure
         if self.terms and self.failure.is_news:
             context.emit(Count(self.terms.key, "error", 1, error.kind))
 
@@ -159,9 +166,12 @@ class Target:
         last, size = self.refetching, self.tally.unread_bytes
         rounds, fruitless = last.rounds + 1, last.fruitless + 1 if size > 0.9 * last.least else 0
         # Blocks are dropped when they arrive faster than the cache's disk takes them.
-        pause = 0.05 * (4**fruitless - 1)
-        self.refetching = Refetching(rounds, fruitless, min(size, last.least), context.now + pause)
-        if fruitless < _FRUITLESS_ROUNDS and rounds < _MOST_ROUNDS:
+        pause = 0.05 * (4 ** min(fruitless, 2) - 1)
+        least, missed = min(size, last.least), last.missed + size
+        self.refetching = Refetching(rounds, fruitless, least, context.now + pause, missed)
+        # A full cache that evicts at random takes a few blocks of ours for each that we add.
+        hopeless = fruitless >= _FRUITLESS_ROUNDS and missed >= self.tally.cache_bytes
+        if not hopeless and rounds < _MOST_ROUNDS:
             return
         path = next(item.want.file.path for item in self.tally.items if item.unread_bytes)
         error = NotCachedError(
@@ -171,11 +181,6 @@ class Target:
             path,
         )
         self.fail(context, error, context.stamp())
-        assert self.failure is not None
-        if self.series.was_warm:  # so the cause may pass, as another reader's scan does
-            self.relapses = max(self.relapses, 1)
-            self.failure = self.failure._replace(retry_at=context.now + self._relapse(context))
-        self.series.refused = self.tally.cache_bytes, self.failure
 
     def _relapse(self, context: Context) -> float:
         tries, self.relapses = self.relapses, self.relapses + 1

@@ -6,7 +6,7 @@ from .admission import Verdict, admit
 from .context import Context
 from .demands import Demand
 from .requests import Count
-from .residency import Cache
+from .residency import UNUSED, Cache
 from .targets import Target, Terms
 
 # A table that is slow to plan holds up its equals for this long, and lower ones until it stalls.
@@ -74,7 +74,7 @@ def set_terms(
                 demand.key,
                 demand.policy.priority,
                 asked=max(demand.waits, default=0),
-                renew=0 if context.setup.paused else demand.table.renew,
+                renew=UNUSED if context.setup.paused else demand.table.renew,
                 may_plan=started,
                 may_check=admitted,
                 may_fetch=admitted and started and has_turn,
@@ -82,7 +82,7 @@ def set_terms(
             _grant(working.targets, terms)
             if demand.warm and (verdict.shortfall or working.failure):
                 # It is reported in the meantime, so a loss must show. It is not read again.
-                _grant(demand.warm.targets, Terms(*terms[:2], 0, 0, False, True, False))
+                _grant(demand.warm.targets, Terms(*terms[:2], 0, UNUSED, False, True, False))
         if not demand.has_news and demand not in stalled:
             ahead.append(demand)
 

@@ -59,6 +59,12 @@ class Mounts:
                         self._known.pop(key).alive = False
             return list(self._known.values())
 
+    def retire(self, mount: Mount) -> None:
+        """It then counts as mounted anew."""
+        with self._lock:
+            self._known = {key: own for key, own in self._known.items() if own is not mount}
+            mount.alive = False
+
     def entry(self, real_path: str) -> MountEntry:
         return self._table.holding(real_path)
 

@@ -134,6 +134,9 @@ class Reader:
             by_mount.setdefault(mount, []).append(item)
         Spread(self.call, work).run(by_mount)
 
+    def fetches_whole_files(self, directory: str) -> bool:
+        return self.place(directory)[1].profile.whole_files
+
     def expect(self, size: int) -> None:
         pass
 

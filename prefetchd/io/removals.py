@@ -5,7 +5,7 @@ import time
 
 from inotify_simple import INotify, flags
 
-_DEAF_SECONDS = 10
+_DEAF_SECONDS = 6
 
 
 class Removals:
@@ -13,8 +13,8 @@ class Removals:
         self._lock = threading.Lock()
         self._inotify: INotify | None = None
         self._watched: dict[str, int] = {}
-        self._count = 0
-        self._deaf = False  # the user's limit on watches is reached
+        self._count, self._made_at = 0, time.monotonic()
+        self._deaf = False
 
     def watch(self, directory: str) -> None:
         """Call before looking in it."""
@@ -27,8 +27,12 @@ class Removals:
                 self._watched[directory] = self._inotify.add_watch(directory, gone)
             except (FileNotFoundError, NotADirectoryError):
                 pass
-            except OSError:
-                self._deaf = True
+            except OSError:  # the user's limit on watches is reached
+                self.give_up()
+
+    def give_up(self) -> None:
+        """There are removals that no watch will tell of."""
+        self._deaf = True
 
     def sign(self) -> object:
         """Changes when a file has gone, or every so often if that cannot be heard."""
@@ -37,4 +41,6 @@ class Removals:
             self._count += len(events)
             if ended := {event.wd for event in events if not event.mask & flags.DELETE}:
                 self._watched = {d: wd for d, wd in self._watched.items() if wd not in ended}
-            return self._count, self._deaf and time.monotonic() // _DEAF_SECONDS
+            return self._count, (
+                time.monotonic() - self._made_at
+            ) // _DEAF_SECONDS if self._deaf else 0

@@ -1,7 +1,8 @@
 """What planning one file yields, and how such parts add up to a plan."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from ..errors import CorruptError, PrefetchError, UsageError
@@ -63,3 +64,15 @@ def refuse_options(selection: Selection, keys: Iterable[str], table: str, kind: 
     for key in keys:
         if getattr(selection, key) != getattr(default, key):
             raise UsageError(f'{table} is {kind}, to which "{key}" does not apply; drop it', table)
+
+
+def require_if_whole(source: Source, table: str, sizes: Sequence[tuple[str, int]]) -> None:
+    """Call before reading the footers of these files, each given with its stated size."""
+
+    def whole() -> list[FilePlan]:
+        files: list[File] = []
+        source.each(lambda own: files.append(sized_file(source, *own)), sizes, itemgetter(0))
+        return list(map(FilePlan.whole, files))
+
+    if sizes and source.fetches_whole_files(table):
+        source.require(whole)

@@ -1,5 +1,6 @@
 """What is mounted where. Reads /proc and /sys alone, so it answers when a mount is hung."""
 
+import contextlib
 import os
 import re
 import select
@@ -33,6 +34,11 @@ class MountEntry(NamedTuple):
     @property
     def is_fuse(self) -> bool:
         return self.type.partition(".")[0] == "fuse"
+
+    @property
+    def owner(self) -> int | None:
+        """The user who made a FUSE mount."""
+        return next((int(own[8:]) for own in self.options if own.startswith("user_id=")), None)
 
     def read_ahead_bytes(self) -> int:
         try:
@@ -103,6 +109,9 @@ class MountTable:
         # In a chroot the table may not list the root.
         return by_point.get(path) or MountEntry("/", "/", "unknown", "", (), "0:0", (0, 0))
 
+    def entries(self) -> list[MountEntry]:
+        return list(self._by_point.values())
+
     def resolve_locally(self, path: str) -> str:
         """`path` with the symbolic links that lie on local disks resolved. Cannot block."""
         done, todo, hops = "/", path.split("/"), 0
@@ -130,3 +139,8 @@ class MountTable:
         return max(
             holders, key=lambda directory: len(self.resolve_locally(directory)), default=None
         )
+
+
+def current_mounts() -> list[MountEntry]:
+    with contextlib.closing(MountTable()) as table:
+        return table.entries()

@@ -38,6 +38,9 @@ class Source(Protocol):
     def each(self, work: Callable[[T], None], items: Sequence[T], path: Callable[[T], str]) -> None:
         """Runs `work` on all items at once, within the limit of the mount that holds each."""
 
+    def fetches_whole_files(self, directory: str) -> bool:
+        """Whether reading a footer there costs as much as reading its file."""
+
     def expect(self, size: int) -> None:
         """Promises that the plan under way needs at most `size` more bytes."""
 
@@ -45,8 +48,16 @@ class Source(Protocol):
         """Announces, from inside `each`, files that are sure to be in the finished plan."""
 
     def require(self, plans: Callable[[], Iterable[FilePlan]]) -> None:
-        """Another program is about to read these. A source that warms may end the plan here,
+        """Planning is about to fetch all of these. A source that warms may end the plan here,
         to warm them within its limits, and then plan again."""
+
+
+def exists(source: Source, path: str) -> bool:
+    """Asks in a way that does not make the mount remember an absence."""
+    directory, _, name = path.rpartition("/")
+    if source.polling(directory or "/").may_probe:
+        return source.signature(path) is not None
+    return name in (source.names(directory or "/") or [])
 
 
 def check_size(file: File, limit: int, what: str) -> None:

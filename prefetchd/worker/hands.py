@@ -13,6 +13,7 @@ from ..errors import MountError, PrefetchError
 from ..io.mounts import Mount, Mounts
 from ..io.pool import Call, Cancelled, Pool
 from ..model import Selection, Want
+from ..settings.units import format_size
 from .looking import Lookout, list_tables
 from .messages import Crash
 from .planning import PlanMaker
@@ -28,13 +29,16 @@ _SHARE_OF_CACHE = 0.9
 
 
 def _facts(mount: Mount) -> Mounted:
-    profile, budgets = mount.profile, []
-    if mount.limits.budget is not None:
-        budgets.append((mount.configured_as or "", mount.limits.budget))
-    elif profile.capacity:
-        budgets.append((mount.entry.device, int(profile.capacity * _SHARE_OF_CACHE)))
-    limits = mount.slots.count, mount.limits.rate, tuple(budgets)
-    return Mounted(mount.id, *limits, profile.lag_seconds, profile.blindness())
+    profile, given, size = mount.profile, mount.limits.budget, mount.profile.capacity
+    budgets = [] if given is None else [(mount.configured_as or "", given)]
+    warning = None
+    if size is not None:
+        budgets.append((mount.entry.device, size if budgets else int(size * _SHARE_OF_CACHE)))
+        if given is not None and given > size:
+            what = f"the cache of {mount.entry.point} can keep only {format_size(size)}"
+            warning = f"{what}, so that is its budget, and not {format_size(given)}"
+    limits = mount.slots.count, mount.limits.rate, tuple(budgets), profile.lag_seconds
+    return Mounted(mount.id, *limits, profile.blindness(), profile.sweeps, warning)
 
 
 class Hands:
@@ -95,7 +99,7 @@ class Hands:
                 self._start(self._checkers, self._reading.check, command)
             case commands.Sense():
                 self._start(
-                    self._checkers, partial(_sense, self._mounted[command.cache][0]), command
+                    self._checkers, partial(self._sense, self._mounted[command.cache][0]), command
                 )
             case commands.Permit():
                 self._reading.permit(command.ticket)
@@ -149,7 +153,8 @@ class Hands:
             raise MountError(f"{want.file.path}: its filesystem was unmounted", want.file.path)
         return mounted[0]
 
-
-def _sense(mount: Mount, call: Call, command: commands.Sense) -> Sensed:
-    with blaming(mount.entry.point):
-        return Sensed(call.id, mount.profile.evictions())
+    def _sense(self, mount: Mount, call: Call, command: commands.Sense) -> Sensed:
+        with blaming(mount.entry.point):
+            if not mount.profile.review():
+                self.mounts.retire(mount)
+            return Sensed(call.id, mount.profile.evictions())

@@ -79,25 +79,27 @@ class Reading:
         return Seen(absent, _pieces(mount, file, unread if absent is None else absent, verifying))
 
     def check(self, call: Call, command: Check) -> Checked:
-        def look(want: Want, renew: bool) -> Seen:
-            return self._check_file(call, want, renew and command.may_read, command.may_read)
+        def look(want: Want, use: bool) -> Seen:
+            return Seen(()) if _has_moved_on(want) else self._check_file(call, command, want, use)
 
         return Checked(call.id, [_seen(call, look, *entry) for entry in command.files])
 
-    def _check_file(self, call: Call, want: Want, renew: bool, may_read: bool) -> Seen:
+    def _check_file(self, call: Call, command: Check, want: Want, use: bool) -> Seen:
         mount, file = self._mount_of(want), want.file
-        if not mount.profile.evidence and not renew:
+        profile = mount.profile
+        if not profile.evidence and not use:
             return Seen(None)
         if not want.movable and not _is_unchanged(file):
             raise ReplacedError(f"{file.path} has changed since it was planned", file.path)
-        absent = (
-            () if _has_moved_on(want) else self._missing(call, mount, file, want.cover, may_read)
-        )
-        if absent is None and renew:  # reading it all again is the only way to refill it
+        absent = self._missing(call, mount, file, want.cover, command.may_read)
+        if absent is None and use and command.refill:
             return Seen(None, _pieces(mount, file, want.cover, again=True))
-        if renew and not absent and not _has_moved_on(want):
+        # Only what is there is used, since a use of the rest would fetch it outside the rate.
+        if not absent and command.may_read and (use or profile.validates_on_use):
             with mount.slots.held(call):
-                mount.profile.renew(file, want.cover)
+                profile.use(file, want.cover)
+            if profile.validates_on_use:
+                absent = profile.missing(file, want.cover)
         return Seen(absent)
 
     def _missing(

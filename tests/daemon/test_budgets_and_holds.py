@@ -186,7 +186,7 @@ def test_a_glob_over_two_caches_has_a_budget_for_each(home, stack):
 def test_testing_a_filter_is_within_the_budget_and_the_rate(builtin):
     write(builtin.origin / "t.lance", fragments=2, count=2000)
     words = ["warm", builtin.attach().path / "t.lance", "-c", "id", "--where", "fat = X'00'"]
-    assert "its filter" in run(*words, "--budget", "10MB", code=4).stderr
+    assert "at least" in run(*words, "--budget", "10MB", code=4).stderr
     run(*words, "--rate", "100kB/s", "--timeout", "3s", code=3)
     assert builtin.fetched() < 5 * MIB
     run(*words, "--require-verified")

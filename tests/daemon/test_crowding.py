@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 
 import pytest
 
@@ -13,7 +12,7 @@ from prefetchd.system.mountinfo import MountTable
 
 from ..support import mounts
 from ..support.commands import Daemon, daemon, run, with_metrics
-from ..support.processes import require, until
+from ..support.processes import until
 from ..support.sites import write
 
 
@@ -96,13 +95,10 @@ def test_an_endless_name_is_refused_unread(home, stack):
 
 
 def test_a_release_works_with_the_state_directory_full(home, stack):
-    require(os.geteuid() == 0, "mounting a small disk needs root")
-    (state := home / "state").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8k", "none", state], check=True)
-    stack.callback(subprocess.run, ["umount", "-l", state])
+    state = stack.enter_context(mounts.small_disk("8k"))
     write(home / "t")
     d = Daemon(home)
-    d.configure({"tables.t": {"path": home / "t"}})
+    d.configure({"daemon": {"state_dir": state}, "tables.t": {"path": home / "t"}})
     with d.running():
         d.wait("t", "--hold", "job")
         (state / "filler").write_bytes(bytes(4096))

@@ -67,16 +67,19 @@ def test_a_mount_that_will_not_cache_is_never_warm(juicefs, request, option, use
     assert (result["state"], result["error"]["kind"]) == ("failed", "not_cached")
 
 
-def test_a_cache_smaller_than_its_budget_fails_after_a_few_rounds(juicefs):
+def test_a_budget_is_no_larger_than_the_cache(juicefs):
     write(juicefs.origin / "t.lance", fragments=2, count=4000)
     table = juicefs.attach("--cache-size", "20").path / "t.lance"
-    assert "does not keep" in run("warm", table, "--budget", "1GiB", code=1).stderr
-    assert juicefs.fetched() < 12 * 80e6
-    with daemon(
-        {"mounts.m": {"path": juicefs.path, "budget": "1GiB"}, **juicefs.policy(columns="*")}
-    ) as d:
-        d.reaches(state="failed")
-        before = juicefs.fetched()
+    said = run("warm", table, "--budget", "1GiB", code=4).stderr
+    assert "warning: the cache" in said and "the budget of 20.0 MiB" in said
+    assert juicefs.fetched() < 9 * MIB
+
+
+def test_a_cache_of_unknown_size_that_is_too_small_fails_after_a_few_rounds(juicefs, as_nobody):
+    write(juicefs.origin / "t.lance", fragments=2, count=4000)
+    with daemon(juicefs.attach("--cache-size", "20").policy(columns="*"), **as_nobody) as d:
+        assert "does not keep" in d.reaches(state="failed")["error"]["message"]
+        assert (before := juicefs.fetched()) < 12 * 80e6
         write(juicefs.origin / "t.lance")
         d.reaches(state="failed", target_version=2)
         assert juicefs.fetched() - before < 2 * MIB

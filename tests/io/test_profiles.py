@@ -1,5 +1,6 @@
 """Recognising mounts, and what each kind lets us claim."""
 
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from prefetchd.system.mountinfo import parse_entry
 
 from ..support import mounts
 from ..support.commands import daemon, run, run_json
+from ..support.install import CHECKOUT
 from ..support.processes import program
 from ..support.sites import MIB, write
 
@@ -92,3 +94,19 @@ def test_a_servers_options_are_read_from_its_command_line(tmp_path, words, cache
         )
         assert profile_for(entry, Limits()).caches is caches
         server.kill()
+
+
+@pytest.mark.parametrize("kind", ["juicefs", "rclone"])
+def test_the_mount_command_in_the_manual_gives_a_verified_warm(kind, request):
+    site = request.getfixturevalue(kind)
+    command = re.search(
+        f"^{kind} mount(.*?)```", (CHECKOUT / "docs/mounts.md").read_text(), re.M | re.S
+    )
+    flags = re.findall(r"(--[a-z-]+)(?: (\w+))?", command[1])
+    options = [word for flag in flags if flag[0] != "--cache-dir" for word in flag if word]
+    write(site.origin / "t.lance", count=4000)
+    run(
+        "warm", site.attach(*options).path / "t.lance", "-c", "id,label,score", "--require-verified"
+    )
+    site.assert_warm("t.lance")
+    assert {finding["level"] for finding in run_json("doctor", site.path)["findings"]} == {"note"}

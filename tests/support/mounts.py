@@ -65,6 +65,17 @@ def scratch():
             shutil.rmtree(path, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def small_disk(size):
+    require(os.geteuid() == 0, "mounting a small disk needs root")
+    with scratch() as path:
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "none", path], check=True)
+        try:
+            yield path
+        finally:
+            subprocess.run(["umount", "-l", path], check=True)
+
+
 @dataclasses.dataclass
 class Store:
     port: int
@@ -131,13 +142,13 @@ def mounted(command, at=None, cache=None):
 
 
 @contextlib.contextmanager
-def juicefs_volume(endpoint, *options):
+def juicefs_volume(endpoint, *options, name=None):
     """Formats a volume with SQLite metadata and yields its metadata URL."""
     with scratch() as work:
         url = f"sqlite3://{work}/meta.db"
         argv = [program("juicefs"), "--no-agent", "format", "--storage", "webdav"]
         argv += ["--trash-days", "0", "--bucket", f"{endpoint.url}/", *options]
-        argv += [url, f"jfs-{os.urandom(4).hex()}"]
+        argv += [url, name or f"jfs-{os.urandom(4).hex()}"]
         done = subprocess.run(argv, env=clean_environment(work), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         yield url
@@ -151,12 +162,19 @@ def juicefs_mount(volume, endpoint, *options, **places):
         argv += ["--bucket", f"{endpoint.url}/", "--cache-dir", cache]
         return [*argv, "--free-space-ratio", "0.01", *options, volume, point]
 
+    name = ".jfs.config" if "--prefix-internal" in options else ".config"
     with contextlib.ExitStack() as after, mounted(command, **places) as mount:
-        config = json.loads((mount.path / ".config").read_text())
+        config = json.loads((mount.path / name).read_text())
         for key in ("CommPath", "StatePath"):  # a killed JuiceFS leaves these behind
             if config.get(key):
                 after.callback(Path(config[key]).unlink, missing_ok=True)
         yield mount
+
+
+def juicefs_warmup(*words):
+    subprocess.run(
+        [program("juicefs"), "--no-agent", "warmup", *words], check=True, capture_output=True
+    )
 
 
 def rclone_mount(endpoint, *options, **places):

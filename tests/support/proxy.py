@@ -24,7 +24,7 @@ class Counters:
     """Origin traffic. Subtract two readings to get the traffic between them."""
 
     gets: int = 0  # object GETs
-    lists: int = 0  # PROPFIND: listings and stats
+    lists: int = 0  # listings, and WebDAV's stats
     heads: int = 0
     writes: int = 0  # PUT, POST and DELETE
     bytes_down: int = 0  # includes response headers
@@ -37,9 +37,7 @@ class Counters:
 class _Relay:
     """The proxy proper. Runs in its own process, so it shares no GIL with the code under test."""
 
-    REQUEST = re.compile(
-        rb"(GET|HEAD|PUT|POST|DELETE|PROPFIND|MKCOL|MOVE) (/[^ ?]*)\S* HTTP/1\.[01]\r\n"
-    )
+    REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE|PROPFIND|MKCOL|MOVE) (/\S*) HTTP/1\.[01]\r\n")
     KINDS: ClassVar = {"GET": "gets", "HEAD": "heads", "PROPFIND": "lists"}
     STEP = 256 << 10
 
@@ -92,6 +90,7 @@ class _Relay:
         while data := client.recv(self.STEP):
             if match := self.REQUEST.match(data):
                 kind = self.KINDS.get(match[1].decode(), "writes")
+                kind = "lists" if re.search(rb"list-type=|comp=list|delimiter=", match[2]) else kind
                 with self.lock:
                     setattr(self.counters, kind, getattr(self.counters, kind) + 1)
                 while self.settings["mode"] in ("hang", f"hang-{kind}"):

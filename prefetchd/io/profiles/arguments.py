@@ -1,8 +1,12 @@
 """The options that a mount's server process was started with, read from /proc."""
 
+import contextlib
 import os
-from collections.abc import Container
+import re
+from collections.abc import Container, Iterator
 from typing import NamedTuple
+
+from ...system.mountinfo import MountEntry
 
 
 class Arguments(NamedTuple):
@@ -23,6 +27,16 @@ class Arguments(NamedTuple):
         except OSError:
             pass
         return False
+
+    def place_of(self, point: str) -> int | None:
+        """Which word names the directory `point`."""
+        for at, word in enumerate(self.words[1:], 1):
+            parent, name = os.path.split(os.path.normpath(os.path.join(self.directory, word)))
+            if name == os.path.basename(point) and os.path.realpath(parent) == os.path.dirname(
+                point
+            ):
+                return at
+        return None
 
     def get(self, name: str) -> str | None:
         """The last value of `--name value`, `--name=value` or `-o name=value`; "" for a switch."""
@@ -47,31 +61,37 @@ def _fields(path: str) -> list[str] | None:
         return None
 
 
-def server_arguments(programs: Container[str], point: str, owner: int | None) -> Arguments | None:
-    """Of the newest process of one of `programs`, run by root or `owner`, that names `point`."""
+def processes(programs: Container[str], entry: MountEntry) -> Iterator[Arguments]:
+    """Those of `programs` that could serve `entry`, newest first."""
     for pid in sorted(filter(str.isdigit, os.listdir("/proc")), key=int, reverse=True):
         if (_fields(f"/proc/{pid}/comm") or [""])[0].strip() not in programs:
             continue
-        words = _fields(f"/proc/{pid}/cmdline") or []
         try:
-            if os.stat(f"/proc/{pid}").st_uid not in (0, owner):
+            if os.stat(f"/proc/{pid}").st_uid not in (0, entry.owner) or _serves_another(
+                pid, entry
+            ):
                 continue
             directory = os.readlink(f"/proc/{pid}/cwd")
         except PermissionError:
             directory = "/"
         except OSError:
             continue
-        for word in words[1:]:
-            parent, name = os.path.split(os.path.normpath(os.path.join(directory, word)))
-            if name == os.path.basename(point) and os.path.realpath(parent) == os.path.dirname(
-                point
-            ):
-                pairs = _fields(f"/proc/{pid}/environ")
-                environment = pairs and dict(pair.partition("=")[::2] for pair in pairs)
-                return Arguments(words, environment or None, directory, f"/proc/{pid}/exe")
-    return None
+        words, pairs = (_fields(f"/proc/{pid}/{name}") for name in ("cmdline", "environ"))
+        environment = pairs and dict(pair.partition("=")[::2] for pair in pairs)
+        yield Arguments(words or [], environment or None, directory, f"/proc/{pid}/exe")
 
 
-def owner_of(options: tuple[str, ...]) -> int | None:
-    """The user who made a FUSE mount."""
-    return next((int(option[8:]) for option in options if option.startswith("user_id=")), None)
+def _serves_another(pid: str, entry: MountEntry) -> bool:
+    """Recent kernels say which connection each descriptor of /dev/fuse belongs to."""
+    served = set()
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(f"/proc/{pid}/fd/{fd}") == "/dev/fuse":
+                details = (_fields(f"/proc/{pid}/fdinfo/{fd}") or [""])[0]
+                served.update(re.findall(r"fuse_connection:\s*(\d+)", details))
+    return bool(served) and entry.device.partition(":")[2] not in served
+
+
+def server_arguments(programs: Container[str], entry: MountEntry) -> Arguments | None:
+    found = processes(programs, entry)
+    return next((own for own in found if own.place_of(entry.point) is not None), None)

@@ -31,6 +31,9 @@ class Profile:
     capacity: int | None = None
     caches: bool | None = None
     evidence: str | None = None  # how `missing` or `probe` knows
+    whole_files = False  # whether any read fetches all of its file
+    sweeps = False  # whether it evicts some time after it has filled
+    validates_on_use = False  # whether it finds a cached file stale only when that is opened
     # The kernel reads up to two windows past a job's range. The job waits for the first, if it
     # shares a request with bytes that the job wants. The second takes up one of the mount's slots.
     pad_windows = 2
@@ -89,8 +92,12 @@ class Profile:
         """The same, for when `missing` cannot tell, found by reads that could fetch."""
         return None
 
-    def renew(self, file: File, ranges: Ranges) -> None:
-        """Counts as a use of `ranges`, so that the cache evicts other things first."""
+    def use(self, file: File, ranges: Ranges) -> None:
+        """Has the mount serve some of `ranges`, so that it evicts other things first."""
+
+    def review(self) -> bool:
+        """Brings what may drift up to date. False if the mount's server is no longer the same."""
+        return True
 
     def evictions(self) -> object:
         """A value that changes when the cache evicts anything that was looked for."""

@@ -1,10 +1,10 @@
-"""Mounts known from their documentation alone. None gives evidence, so none is ever verified."""
+"""Mounts that give no evidence. All but s3fs are known from their documentation alone."""
 
 from ...model import File, Limits
 from ...ranges import Ranges
 from ...system.mountinfo import MountEntry
 from ...system.source import Polling
-from .arguments import owner_of, server_arguments
+from .arguments import server_arguments
 from .base import Finding, Profile
 
 
@@ -13,13 +13,14 @@ class _Documented(Profile):
     cache_option = ""
     turn_on = ""
     advice: tuple[Finding, ...] = ()
+    was_run = False
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         super().__init__(entry, limits)
         self.caches = self._has_cache()
 
     def _has_cache(self) -> bool | None:
-        arguments = server_arguments(self.programs, self.entry.point, owner_of(self.entry.options))
+        arguments = server_arguments(self.programs, self.entry)
         if arguments is None:
             return None
         if arguments.get(self.cache_option):
@@ -28,6 +29,7 @@ class _Documented(Profile):
 
     def findings(self) -> list[Finding]:
         found = [Finding("note", "this profile comes from documentation and was never run")]
+        found *= not self.was_run
         if self.caches is None:
             found.append(Finding("unknown", "whether its cache is on is unknown", self.turn_on))
         elif not self.caches:
@@ -37,6 +39,8 @@ class _Documented(Profile):
 
 
 class _WholeFiles(_Documented):
+    whole_files = True
+
     def cover(self, file: File, ranges: Ranges) -> Ranges:
         return ((0, file.size),) if ranges else ()
 
@@ -73,6 +77,7 @@ class S3fs(_WholeFiles):
     cache_option = "use-cache"
     turn_on = "mount with -o use_cache=DIR"
     lag_seconds = 900.0
+    was_run = True
     advice = (
         Finding("warning", "it fetches far past each read, so whole files are warmed"),
         Finding("warning", "by default commits show up to 15m late", "-o stat_cache_expire=5"),

@@ -1,21 +1,25 @@
 """JuiceFS: one small read at the start of a block makes it fetch and cache all of that block."""
 
-import os
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from ...model import File, Limits
 from ...ranges import Range, Ranges, intersect, merge, split
-from ...system.mountinfo import MountEntry
+from ...settings.units import format_duration, format_size
+from ...system.mountinfo import MountEntry, current_mounts
 from ...system.source import Polling
-from ..files import Advance, touch
-from ..removals import Removals
+from ..files import Advance, fresh_signature, touch
+from ..pool import alive
+from . import juicefs_files
 from .base import Finding, Profile
-from .juicefs_files import CHUNK_BYTES, Block, can_ask, read_config, read_counters
+from .juicefs_cache import DiskCache
+from .juicefs_files import CHUNK_BYTES, Block, read_counters
 from .juicefs_layout import Layouts
 from .juicefs_probe import Prober, probe_offset
 
-_FLUSH_SECONDS = 0.04
+_CAPACITY_SECONDS = 30.0
+_TIMEOUTS = ("AttrTimeout", "EntryTimeout", "DirEntryTimeout", "NegEntryTimeout")
 
 
 def _under(ranges: Ranges, blocks: list[Block]) -> Ranges:
@@ -27,35 +31,52 @@ class JuiceFS(Profile):
     concurrency = 16  # JuiceFS allows 50 or more requests, and our direct reads count for none
     default_block_size = 4 << 20
     lag_seconds = 3.0
-    commit_delay_seconds = 0.0
     direct = True
     pad_windows = 1  # it has slots to spare
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         super().__init__(entry, limits)
-        self._config = config = read_config(entry.point)
-        self._cache_dirs: list[str] = []
-        self._prober = Prober(entry.point)
-        self._can_ask = can_ask(entry.point)
-        self.stride = CHUNK_BYTES if self._can_ask else self.step
-        self._last_fetch = 0.0
-        may_probe = config is not None and not config.get("NegEntryTimeout")
-        self.polling = Polling(may_probe, directory_times=True)
+        # A container often sees a subdirectory, or a read-only view. Any other view will do.
+        views = [entry, *(other for other in current_mounts() if other.device == entry.device)]
+        self._root = next((view.point for view in views if view.root == "/"), entry.point)
+        self._control = next((v.point for v in views if juicefs_files.can_ask(v.point)), None)
+        self._server = self._server_signature()
+        self._config = config = juicefs_files.read_config(self._root)
+        chunk = config["Chunk"] if config else {}
+        self._cache, self._prober = DiskCache(self._root, chunk), Prober(self._root)
+        self.stride = CHUNK_BYTES if self._control else self.step
+        self.polling = Polling(bool(config and not config.get("NegEntryTimeout")), True)
+        self.block_size = chunk.get("BlockSize") or self.block_size
+        self.capacity, self._measured_at = self._cache.capacity(), time.monotonic()
         if config is not None:
-            chunk = config["Chunk"]
-            self.block_size = chunk.get("BlockSize") or self.block_size
-            self.capacity = chunk.get("CacheSize")
-            self.caches = self.capacity != 0 and chunk.get("CacheFullBlock", True)
-            directories = chunk.get("CacheDir", "memory").split(":")
-            if all(d.startswith("/") and os.access(f"{d}/.lock", os.R_OK) for d in directories):
-                self._cache_dirs = [f"{directory}/raw" for directory in directories]
-        self._layouts = Layouts(entry.point, self.block_size)
-        if self._can_ask and self._cache_dirs:
-            self.evidence = "the files in its cache directory"
-        elif self._can_ask and read_counters(entry.point):
+            self.caches = self._cache.size != 0 and chunk.get("CacheFullBlock", True)
+            timeouts = [config["Meta"].get("OpenCache"), *map(config.get, _TIMEOUTS)]
+            self.commit_delay_seconds = max(filter(None, timeouts), default=0) / 1e9
+            self.lag_seconds += config.get("NegEntryTimeout", 0) / 1e9
+        can_check = bool(self._control and juicefs_files.can_check(self._control, config))
+        self._layouts = Layouts(self._control or "", self.block_size, can_check)
+        self._can_probe = juicefs_files.own_file(self._root, "stats") is not None
+        if can_check and self._cache.directories:
+            self.evidence = "its cache directory, where its own count of a file's blocks agrees"
+        elif self._control and self._can_probe:
             self.evidence = "a probe of each block, against its count of misses"
-        self._removals = Removals()
-        self._evicts_before: int | None = None  # as of the first block that has no watched file
+        elif can_check:
+            self.evidence = "its count of a file's blocks, which vouches only for whole files"
+
+    def _server_signature(self) -> object:
+        """Its own files bear the time at which the server started."""
+        path = juicefs_files.own_file(self.entry.point, "control")
+        return path and fresh_signature(path)
+
+    def review(self) -> bool:
+        """Mounting again in the same place swaps the server, and its options, under the mount."""
+        if self._server_signature() != self._server:
+            return False
+        if time.monotonic() > self._measured_at + _CAPACITY_SECONDS:
+            self._measured_at, now = time.monotonic(), self._cache.capacity()
+            if abs((now or 0) - (self.capacity or 0)) > 0.02 * (self.capacity or 0):
+                self.capacity = now
+        return True
 
     def footprint(self, file: File, cover: Ranges) -> Ranges:
         blocks = self._blocks(file, cover)
@@ -70,99 +91,125 @@ class JuiceFS(Profile):
         return sorted(((block.start, block.stop) for block in blocks), key=lambda span: not span[0])
 
     def fetch(self, file: File, piece: Range, advance: Advance, again: bool) -> None:
-        if self._blocks(file, (piece,)) is None:
+        if (blocks := self._blocks(file, (piece,))) is None:
             self._fetch_blindly(file, piece, advance)
+            return
+        if not piece[0] and piece[1] < file.size and self._is_surely_cached(file, blocks):
+            advance(piece)  # even a hit at byte 0 would ask the store for the next block
             return
         # On a descriptor of its own, or JuiceFS reads ahead. Anywhere but at a block's first
         # byte it would fetch just the bytes asked for, and the block only if it had time.
         touch(file, piece[0], min(4096, piece[1] - piece[0]))
-        self._last_fetch = time.monotonic()
+        self._cache.fetched_at = time.monotonic()
         advance(piece)
 
     def _fetch_blindly(self, file: File, piece: Range, advance: Advance) -> None:
         """Without the layout: read it all, twice, and again while the cache drops blocks."""
         self._stream(file, piece, advance, direct=True)
         for _ in range(4):
-            before = read_counters(self.entry.point)
+            before = read_counters(self._root)
             self._stream(file, piece, lambda span: advance((span[0], span[0])), direct=True)
-            after = read_counters(self.entry.point)
+            after = read_counters(self._root)
             if before is None or after is None or after.drops == before.drops:
                 return
 
+    def _is_surely_cached(self, file: File, blocks: list[Block]) -> bool:
+        if self._are_listed(blocks) or not self._can_probe:
+            return False
+        summary = self._layouts.summary(file)
+        has_some = summary is not None and file.size - summary.missing_bytes >= blocks[0].size
+        return has_some and self._prober.missing(file, blocks) == []
+
     def seems_missing(self, file: File, ranges: Ranges) -> Ranges | None:
-        return self._missing(file, ranges, patient=False)
+        if (blocks := self._blocks(file, ranges)) is None:
+            return None
+        if not self._are_listed(blocks):
+            summary = self._layouts.summary(file)
+            return (
+                None if summary is None else {0: (), file.size: ranges}.get(summary.missing_bytes)
+            )
+        absent = self._cache.lacks(blocks)
+        return _under(ranges, absent) if absent == blocks or self._agrees(file) else ranges
 
     def missing(self, file: File, ranges: Ranges) -> Ranges | None:
-        return self._missing(file, ranges, patient=True)
-
-    def _missing(self, file: File, ranges: Ranges, patient: bool) -> Ranges | None:
         if (blocks := self._blocks(file, ranges)) is None:
             return None
         if self._are_listed(blocks):
-            return _under(ranges, self._not_on_disk(blocks, patient))
-        if self._evicts_before is None:
-            self._evicts_before = self._evicts()
-        if file.size <= self.block_size and (summary := self._layouts.summary(file)):
-            return ranges if summary.missing_bytes else ()
-        return None
+            absent = self._cache.await_landing(blocks)
+            return _under(ranges, absent) if absent or self._agrees(file) else None
+        self._cache.count_evictions()
+        if (summary := self._layouts.summary(file)) is None:
+            return None
+        if not summary.missing_bytes:
+            return ()
+        held = file.size - summary.missing_bytes
+        too_few = held < sum(block.size for block in blocks) and not (held and self._can_probe)
+        return ranges if too_few else None
+
+    def _agrees(self, file: File) -> bool:
+        """It serves only blocks that have a file, so with equal counts it serves them all."""
+        if (summary := self._layouts.summary(file)) is None or not summary.missing_bytes:
+            return summary is not None
+        lacking = self._cache.lacks(self._blocks(file, ((0, file.size),)) or [])
+        return summary.missing_bytes == sum(block.size for block in lacking)
 
     def probe(self, file: File, ranges: Ranges) -> Ranges | None:
-        blocks = self._blocks(file, ranges)
+        blocks = self._blocks(file, ranges) if self._can_probe else None
         absent = None if blocks is None else self._prober.missing(file, blocks)
         return None if absent is None else _under(ranges, absent)
 
     def _are_listed(self, blocks: list[Block]) -> bool:
-        return bool(self._cache_dirs) and all(block.key for block in blocks)
+        return bool(self._cache.directories) and all(block.key for block in blocks)
 
-    def _not_on_disk(self, blocks: list[Block], patient: bool) -> list[Block]:
-        """A block just read may still be queued for the disk, so wait while they keep landing."""
-        landed_at = self._last_fetch if patient else 0.0
-        for parent in {block.key.rpartition("/")[0] for block in blocks}:
-            for directory in self._cache_dirs:
-                self._removals.watch(f"{directory}/{parent}")
-        while True:
-            absent = [
-                block
-                for block in blocks
-                if not any(os.access(f"{d}/{block.key}", os.F_OK) for d in self._cache_dirs)
-            ]
-            now = time.monotonic()
-            if not absent or now > landed_at + _FLUSH_SECONDS:
-                return absent
-            landed_at, blocks = now if len(absent) < len(blocks) else landed_at, absent
-            time.sleep(0.003)
-
-    def renew(self, file: File, ranges: Ranges) -> None:
-        blocks = self._blocks(file, ranges) or []
-        if self._are_listed(blocks) or file.size <= self.block_size:  # else just probed
-            for block in blocks:
-                touch(file, probe_offset(block))
+    def use(self, file: File, ranges: Ranges) -> None:
+        for block in self._blocks(file, ranges) or ():
+            alive()
+            touch(file, probe_offset(block))
 
     def evictions(self) -> object:
-        """Its own count costs it milliseconds, so that is read only where no directory tells."""
-        evicted = 0 if self._evicts_before is None else self._evicts() - self._evicts_before
-        return evicted, self._removals.sign()
+        return self._cache.sign(self.capacity)
 
-    def _evicts(self) -> int:
-        counters = read_counters(self.entry.point)
-        return counters.evicts if counters else 0
+    def blindness(self) -> str | None:
+        why = (
+            f"{self.entry.point}/.control is read-only, or of an old release; see prefetchd doctor"
+        )
+        return None if self.evidence else why
+
+    def statistics(self) -> dict[str, Any]:
+        if (own := read_counters(self._root)) is None:
+            return {}
+        counts = {"cached_bytes": own.bytes, "hits": own.hits, "misses": own.miss}
+        return counts | {"hit_bytes": own.hit_bytes, "miss_bytes": own.miss_bytes}
 
     def _blocks(self, file: File, ranges: Ranges) -> list[Block] | None:
-        blocks = self._layouts.blocks(file, ranges) if self._can_ask else None
+        blocks = self._layouts.blocks(file, ranges) if self._control else None
         self.block_size = self._layouts.block_size
         return blocks
 
     def findings(self) -> list[Finding]:
         found = []
-        if not self._can_ask:
+        if not self._control:
             message = "its .control cannot be written, so block layouts and warmth are unknown"
             found.append(Finding("warning", message, "give prefetchd a read-write view of it"))
+        elif not self._can_probe:
+            message = "only a subdirectory shows, so only files that are cached whole are verified"
+            found.append(Finding("warning", message, "let prefetchd see the volume's root too"))
         if self._config is None:
             message = ".config is unreadable: cache size, partial-only and read-ahead are unknown"
             fix = "set budget under [mounts] to 90% of --cache-size, or run doctor as root"
             return [*found, Finding("unknown", message, fix)]
         chunk = self._config["Chunk"]
-        if self.capacity == 0:
+        if self.capacity is not None and self.capacity < (self._cache.size or 0):
+            message = f"its disk can keep only {format_size(self.capacity)} of its --cache-size"
+            fix = "free space on that disk, or lower --free-space-ratio"
+            found.append(Finding("note" if self.capacity else "problem", message, fix))
+        if (delay := self.commit_delay_seconds or 0) > 10:
+            message = (
+                f"it caches metadata, so a moved tag shows up to {format_duration(delay)} late"
+            )
+            fix = "lower --attr-cache, --entry-cache, --dir-entry-cache and --open-cache"
+            found.append(Finding("warning", message, fix))
+        if self._cache.size == 0:
             found.append(Finding("problem", "its cache is off", "mount with --cache-size above 0"))
         elif not chunk.get("CacheFullBlock", True):
             fix = "mount without --cache-partial-only"

@@ -1,4 +1,4 @@
-"""JuiceFS's own files at the root of a mount: `.config`, `.stats` and `.control`."""
+"""JuiceFS's own files: `.config` and `.stats` at its root, and `.control` in any directory."""
 
 import errno
 import json
@@ -12,8 +12,12 @@ from typing import Any, NamedTuple
 CHUNK_BYTES = 64 << 20
 _INFO = 1003  # the text form; the JSON form (1005) also sends a HEAD request to the store
 _CACHE = 1004
-_COUNTER = re.compile(rb"^juicefs_blockcache_(miss|miss_bytes|drops|evicts) (\S+)$", re.MULTILINE)
-_OBJECT = re.compile(r"^\t(\d+):\t(?:[^\t]*?(chunks/[^\t]+))?\t(\d+)\t(\d+)\t(\d+)$", re.MULTILINE)
+_COUNTER = re.compile(rb"^juicefs_blockcache_(\w+) (\S+)$", re.MULTILINE)
+_OBJECT = re.compile(
+    r"^\t(\d+):\t(?:(?:[^\t]*/)?(chunks/[^\t]+))?\t(\d+)\t(\d+)\t(\d+)$", re.MULTILINE
+)
+_FIRST_OWN_INODE = 0x7FFFFFFF00000000
+_ANSWER_SECONDS = 45.0
 _ABSENT = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS)
 
 
@@ -36,12 +40,31 @@ class Counters(NamedTuple):
     miss_bytes: int
     drops: int
     evicts: int
+    hits: int
+    hit_bytes: int
+    writes: int
+    bytes: int  # that the cache holds
 
 
 def _open(directory: str, name: str, flags: int) -> int | None:
-    for prefix in (".", ".jfs."):  # the second with --prefix-internal
+    try:
+        fd = os.open(own_file(directory, name) or "", flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
+        return None
+    if os.fstat(fd).st_ino >= _FIRST_OWN_INODE:
+        return fd
+    os.close(fd)  # the mount has gone from under it
+    return None
+
+
+def own_file(directory: str, name: str) -> str | None:
+    """A user's file may have the same name, but never such an inode number."""
+    for path in (f"{directory}/.{name}", f"{directory}/.jfs.{name}"):  # with --prefix-internal
         try:
-            return os.open(f"{directory}/{prefix}{name}", flags)
+            if os.lstat(path).st_ino >= _FIRST_OWN_INODE:
+                return path
         except OSError as error:
             if error.errno not in _ABSENT:
                 raise
@@ -85,8 +108,8 @@ def _ask(point: str, command: int, body: bytes, answer: Callable[[bytes], bytes 
         return b""
     try:
         os.write(fd, struct.pack(">II", command, len(body)) + body)
-        reply, pause = b"", 0.0002
-        while True:
+        reply, pause, deadline = b"", 0.0002, time.monotonic() + _ANSWER_SECONDS
+        while time.monotonic() < deadline:
             if more := os.read(fd, 1 << 16):
                 if (found := answer(reply := reply + more)) is not None:
                     return found
@@ -94,6 +117,7 @@ def _ask(point: str, command: int, body: bytes, answer: Callable[[bytes], bytes 
                 return b""
             else:  # not ready yet
                 time.sleep(pause := min(pause * 1.5, 0.05))
+        return b""
     finally:
         os.close(fd)
 
@@ -112,15 +136,28 @@ def _after_progress(reply: bytes) -> bytes | None:
     return _sized(reply[1:]) if reply[:1] == b"\xff" else b"" if reply else None
 
 
-def read_summary(point: str, inode: int) -> Summary | None:
-    """What `juicefs warmup --check` says of a file. Fetches nothing."""
-    name = f"inode:{inode}".encode()
+def _check(point: str, name: bytes) -> Any:
     threads, in_background, only_check = 1, 0, 2
     body = struct.pack(f">I{len(name)}sHBB", len(name), name, threads, in_background, only_check)
     try:
-        found = json.loads(_ask(point, _CACHE, body, _after_progress))
+        return json.loads(_ask(point, _CACHE, body, _after_progress))
+    except ValueError:
+        return None
+
+
+def can_check(point: str, config: dict[str, Any] | None) -> bool:
+    """Before 1.2 JuiceFS takes a check for a warmup, and would fetch the whole file."""
+    if release := re.match(r"(\d+)\.(\d+)", (config or {}).get("Version", "")):
+        return (int(release[1]), int(release[2])) >= (1, 2)
+    return _check(point, b"/.prefetchd-asks-about-no-file") is not None
+
+
+def read_summary(point: str, inode: int) -> Summary | None:
+    """What `juicefs warmup --check` says of a file. Only if `can_check`."""
+    found = _check(point, f"inode:{inode}".encode())
+    try:
         return Summary(found["SliceCount"], found["MissBytes"]) if found["FileCount"] else None
-    except (ValueError, LookupError, TypeError):
+    except (LookupError, TypeError):
         return None
 
 

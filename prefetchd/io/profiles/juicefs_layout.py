@@ -31,8 +31,8 @@ def _fragmented(blocks: Sequence[Block]) -> bool:
 
 
 class Layouts:
-    def __init__(self, point: str, block_size: int) -> None:
-        self._point = point
+    def __init__(self, point: str, block_size: int, can_check: bool) -> None:
+        self._point, self._can_check = point, can_check
         self.block_size = block_size  # corrected by what the layouts show
         self._recent: OrderedDict[File, tuple[float, list[Block]]] = OrderedDict()
         self._listed: defaultdict[str, set[File]] = defaultdict(set)  # by directory
@@ -56,7 +56,8 @@ class Layouts:
         return list(found)
 
     def summary(self, file: File) -> Summary | None:
-        return read_summary(self._point, os.stat(file.real_path).st_ino)
+        inode = os.stat(file.real_path).st_ino
+        return read_summary(self._point, inode) if self._can_check else None
 
     def _is_known_on_grid(self, file: File) -> bool:
         if file in self._on_grid or file in self._recent:

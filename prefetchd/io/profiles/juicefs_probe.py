@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ...model import File
 from ..files import touch
+from ..pool import alive
 from .juicefs_files import Block, read_counters
 
 _WINDOW = 32
@@ -37,6 +38,7 @@ class Prober:
         absent: list[Block] = []
         for window in filter(None, [*windows, list(blocks[len(body) :])]):
             with self._lock:
+                alive()
                 tries = (self._probe(file, window) for _ in range(_TRIES))
                 found = next((found for found in tries if found is not None), None)
             if found is None:

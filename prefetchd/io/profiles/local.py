@@ -12,6 +12,7 @@ from ...ranges import Range, Ranges, merge, split
 from ...system.mountinfo import MountEntry
 from ...system.source import Polling
 from ..files import open_for_reading
+from ..pool import alive
 from .base import Finding, Profile
 
 _RECLAIMED = re.compile(rb"\n(?:pgsteal_file|drop_pagecache) (\d+)")
@@ -80,6 +81,7 @@ class Local(Profile):
         fd = open_for_reading(file, direct=False)
         try:
             for start, stop in split(ranges, self.step):
+                alive()
                 try:
                     size = os.preadv(fd, [buffer[: stop - start]], start, os.RWF_NOWAIT)
                 except BlockingIOError:

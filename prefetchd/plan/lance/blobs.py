@@ -12,7 +12,7 @@ from ..isolated import isolated
 from ..parts import Part
 from .footer import Footer
 from .fragments import Need
-from .locations import Locations
+from .locations import Locations, bypassed, is_remote
 from .proto import decode
 from .pylance import LanceRefusal, asking_lance
 from .schema import Schema
@@ -48,13 +48,15 @@ def plan_described(
     if len(chosen) != len(wanted):  # written apart from the table, with ids of its own
         chosen = list(holders)
     spans: dict[str, list[Range]] = defaultdict(list)
-    unreachable = None
+    unreachable, note = None, Part()
     descriptors = isolated(file.path, _descriptors, file, [column.name for column in chosen])
     for kind, position, size, blob_id, uri in descriptors:
         try:
             if size or kind == _EXTERNAL:
                 path = _holder(kind, blob_id, uri, need, locations)
                 spans[path].append((position, position + size if size else _TO_THE_END))
+                if kind == _EXTERNAL and not blob_id and not note.warning and is_remote(uri):
+                    note = bypassed(uri.rpartition("/")[0])
         except UnreachableError as error:
             unreachable = error
     plans = []
@@ -66,7 +68,7 @@ def plan_described(
         else:
             plans.append(FilePlan(holder, tuple(within(merge(ranges, gap), (0, holder.size)))))
     cost = sum(total(plan.ranges) for plan in plans)
-    return Part(tuple(plans), ((wanted[0], cost),), unreachable=unreachable)
+    return Part(tuple(plans), ((wanted[0], cost),), note.warning, note.complete, unreachable)
 
 
 def plan_undescribed(source: Source, need: Need, locations: Locations) -> list[FilePlan]:

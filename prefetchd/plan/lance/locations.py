@@ -1,11 +1,14 @@
 """Where on this node the files that a manifest names are."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 from ...errors import CorruptError, UnreachableError
 from ...system.source import Source, inside, is_under
+from ..parts import Part
 from .manifest import Manifest
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*:/")
@@ -17,6 +20,20 @@ def _plain(location: str) -> str:
     if local := _LOCAL_SCHEME.match(location):
         location = unquote(location[local.end() :])
     return location.rstrip("/") or "/"
+
+
+def is_remote(location: str) -> bool:
+    return not _plain(location).startswith("/")
+
+
+def bypassed(location: str) -> Part:
+    """A mapping tells us where a store is mounted, but Lance knows nothing of it."""
+    warning = (
+        f"Lance reads {location} itself, and not through the mount, so the job needs that "
+        "store's credentials and will wait for it; to read from the cache, the job must open a "
+        "table that names those files by their mounted path, or that holds its own copy of them"
+    )
+    return Part(warning=warning, complete=False)
 
 
 class Locations:
@@ -52,6 +69,18 @@ class Locations:
             return self.base(base_id) == _plain(self._bases[base_id][0])
         except UnreachableError:
             return False
+
+    def remote_bases_of(self, paths: Iterable[str]) -> list[str]:
+        """The URLs of the mapped bases that hold any of `paths`."""
+        found = self._mapped and {url for url, _ in self._bases.values() if is_remote(url)}
+        paths, holders = list(paths) if found else [], []
+        for url in sorted(found or ()):
+            with contextlib.suppress(UnreachableError):
+                base = self.local(url)
+                own = "" if is_under(base, self._root) else self._root  # a branch lies in its base
+                if any(is_under(p, base) and not (own and is_under(p, own)) for p in paths):
+                    holders.append(url)
+        return holders
 
     def base(self, base_id: int | None) -> str:
         if base_id is None:

@@ -10,9 +10,10 @@ from .proto import decode, decode_text
 
 MAX_MANIFEST_BYTES = 1 << 30
 MAX_FRAGMENTS = 5_000_000
-# Deletions, stable row ids, two retired bits, base paths, no transaction file, overlays, mixed
-# file versions, spilled row ids, managed blobs, inline deletions, named deletion files.
-_KNOWN_FLAGS = sum(1 << bit for bit in (0, 1, 2, 3, 4, 5, 6, 8, 11, 14, 19, 21))
+# Deletions, stable row ids, two retired bits, base paths, no transaction file, overlays, covering
+# indices, mixed file versions, spilled row ids, managed blobs, inline deletions, named deletion
+# files.
+_KNOWN_FLAGS = sum(1 << bit for bit in (0, 1, 2, 3, 4, 5, 6, 7, 8, 11, 14, 19, 21))
 _FOOTER = struct.Struct("<QHH4s")
 
 

@@ -9,11 +9,11 @@ from ...model import FilePlan, Plan, Selection, Snapshot
 from ...ranges import total
 from ...system.source import Source
 from ..columns import Column, select_leaves
-from ..parts import Part, few_warnings, merged_files, refuse_options, summed_costs
+from ..parts import Part, few_warnings, merged_files, refuse_options, require_if_whole, summed_costs
 from . import share
 from .datafile import plan_file
 from .fragments import Fragment, FragmentReader, Need
-from .locations import Locations
+from .locations import Locations, bypassed
 from .manifest import Index, Manifest
 from .rowfilter import RowFilter
 from .schema import ROW_ID, VIRTUAL_COLUMNS, Projection, Schema
@@ -73,6 +73,7 @@ class LancePlanner:
             parts += [self._plan_index(index, version.locations) for index in version.indices]
             self._tidy(version, chosen)
         files = merged_files(parts)
+        parts += map(bypassed, version.locations.remote_bases_of(plan.path for plan in files))
         unreachable = next((part.unreachable for part in parts if part.unreachable), None)
         warnings = [str(unreachable or ""), *view.warnings, *(p.warning for p in parts)]
         costs = summed_costs(parts)
@@ -196,6 +197,7 @@ class LancePlanner:
         needs = [need for fragment in fragments for need in fragment.needs]
         known = self._parts
         new = [need for need in needs if need not in known or known[need].unreachable]
+        require_if_whole(self._source, self._table, [need[:2] for need in new])
         # Reading can start before planning ends only if the plan's size has a bound.
         unbounded = (
             (n.columns and n.columns.described_blobs) or ((n.columns or n.warning) and not n.size)

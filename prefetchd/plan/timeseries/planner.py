@@ -8,7 +8,15 @@ from ...model import File, FilePlan, Plan, Selection, Snapshot
 from ...ranges import merge
 from ...system.source import Source
 from ..columns import MAX_NESTING, Column, select_leaves
-from ..parts import Part, few_warnings, merged_files, refuse_options, sized_file, summed_costs
+from ..parts import (
+    Part,
+    few_warnings,
+    merged_files,
+    refuse_options,
+    require_if_whole,
+    sized_file,
+    summed_costs,
+)
 from .log import Layout, Log, Segment
 from .parquet import Footer, RowGroup, read_footer
 from .window import Window, window_now
@@ -86,7 +94,9 @@ class TimeSeriesPlanner:
             except CorruptError as error:
                 known[segment] = file, f"{error}; it is warmed whole"
 
-        self._source.each(read, [s for s in segments if s not in known], attrgetter("path"))
+        new = [segment for segment in segments if segment not in known]
+        require_if_whole(self._source, self._table, [(s.path, s.size) for s in new])
+        self._source.each(read, new, attrgetter("path"))
 
     def _part(self, segment: Segment, window: Window) -> tuple[list[RowGroup], Part]:
         file, footer = self._footers[segment]
