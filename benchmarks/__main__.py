@@ -3,14 +3,16 @@
 import argparse
 from pathlib import Path
 
-from . import chart, overheads, planning, warming
+from . import bucket, chart, overheads, planning, warming
 
 SUITES = {
     "juicefs": warming.juicefs,
     "rclone": warming.rclone,
-    "builtin": warming.builtin,
+    "bucket": warming.bucket,
     "shapes": warming.shapes,
-    "hits": warming.hits,
+    "requests": bucket.requests,
+    "hits": bucket.hits,
+    "start": bucket.start,
     "planning": planning.planning,
     "idle": overheads.idle,
     "holds": overheads.holds,

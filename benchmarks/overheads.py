@@ -13,7 +13,7 @@ import prefetchd
 from tests.support import mounts
 from tests.support.commands import daemon, finish, start
 from tests.support.processes import PREFETCHD, until
-from tests.support.sites import KINDS, site, write
+from tests.support.sites import site, write
 
 from .report import MIB, interleaved, table, timed
 from .warming import NAME, prepared
@@ -96,9 +96,12 @@ def _hit_p99(path: Path, busy: "subprocess.Popen[str] | None") -> float:
 
 def trainer(runs: int) -> None:
     rows = []
-    for kind in KINDS:
+    for kind in ("juicefs", "rclone", "bucket"):
         with prepared(kind, fragments=10) as place:
-            (place.origin / "hot").write_bytes(os.urandom(8 * MIB))
+            if kind == "bucket":
+                place.client.put("train/hot", os.urandom(8 * MIB))
+            else:
+                (place.origin / "hot").write_bytes(os.urandom(8 * MIB))
 
             def measure(*warm: str, hog: bool = False) -> float:
                 with place.mounted() as mount:

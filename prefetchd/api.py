@@ -8,7 +8,15 @@ from .control import client
 from .core.requests import Setup, Wait
 from .errors import PrefetchError, UnverifiedError
 from .model import FilePlan, Limits, Plan, Policy, TableStatus
-from .settings.options import LIMITS, absolute_path, integer, parse_limits, parse_selection, text
+from .settings.options import (
+    LIMITS,
+    absolute_path,
+    integer,
+    parse_limits,
+    parse_selection,
+    path_or_url,
+    text,
+)
 from .settings.units import parse_duration
 from .worker.messages import Query
 from .worker.oneshot import ask_worker
@@ -23,9 +31,8 @@ def _seconds(duration: Duration) -> float | None:
     return parse_duration(duration) if isinstance(duration, str) else duration
 
 
-def _request(table: StrPath, options: dict[str, Any]) -> tuple[Policy, Limits]:
+def _request(path: str, options: dict[str, Any]) -> tuple[Policy, Limits]:
     limits = parse_limits({key: options.pop(key) for key in LIMITS if key in options})
-    path = absolute_path(table)
     return Policy(path, path, parse_selection(options), literal=True), limits
 
 
@@ -42,7 +49,7 @@ def plan_table(
     table: StrPath, columns: Any = None, *, timeout: Duration = None, **options: Any
 ) -> Plan:
     """The bytes that reading `columns` of `table` needs. `options` are a policy's keys."""
-    policy, limits = _request(table, {"columns": columns, **options})
+    policy, limits = _request(path_or_url(table), {"columns": columns, **options})
     setup = Setup(limits, {"/": limits})
     plan: Plan = ask_worker(setup, Query(0, "plan", policy), _seconds(timeout))[0]
     if plan.unreachable:
@@ -59,7 +66,7 @@ def warm(
     **options: Any,
 ) -> TableStatus:
     """Warms `columns` of `table` once. `options` are a policy's keys and a mount's limits."""
-    policy, limits = _request(table, {"columns": columns, **options})
+    policy, limits = _request(absolute_path(table), {"columns": columns, **options})
     setup = Setup(limits, {"/": limits}, (policy,))
     return _checked(ask_worker(setup, Wait(0, policy.name), _seconds(timeout))[0], require_verified)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from .errors import BadFileError, FileMissingError, NotYetError, PrefetchError
 from .model import File, Plan, Policy, Reference, Selection, Snapshot
+from .settings.urls import is_url
 from .system.source import Source, exists
 from .watch.discovery import expand
 from .watch.lance import LanceWatcher
@@ -38,7 +39,8 @@ class _LanceInDatabase:
     def __init__(self, source: Source, table: str) -> None:
         self._source, self._own = source, LanceWatcher(source, table)
         self._database, name = os.path.split(table)
-        self._path = None if name == _CATALOG else os.path.join(self._database, _CATALOG)
+        has_none = name == _CATALOG or self._database.endswith(":")  # it is a whole bucket
+        self._path = None if has_none else os.path.join(self._database, _CATALOG)
         self._catalog: LanceWatcher | None = None
         self._files: tuple[File, ...] = ()
 
@@ -99,7 +101,12 @@ FORMATS = {
 def format_at(source: Source, path: str) -> Format:
     names = source.names(path)
     if names is None:
-        raise NotYetError(f"{path}: no such directory; is its filesystem mounted?", path)
+        what = (
+            "nothing lies there"
+            if is_url(path)
+            else "no such directory; is its filesystem mounted?"
+        )
+        raise NotYetError(f"{path}: {what}", path)
     for known in FORMATS.values():
         if known.marker in names:
             return known

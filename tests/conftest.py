@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from .support import corpus, mounts, sites
+from .support import corpus, lakes, mounts, sites
 from .support.install import install_wheel
 from .support.processes import NOBODY, require
 
@@ -44,6 +44,12 @@ def rclone():
 def builtin():
     with sites.site("builtin") as site:
         yield site
+
+
+@pytest.fixture
+def lake():
+    with lakes.lake() as lake:
+        yield lake
 
 
 @pytest.fixture(scope="session")

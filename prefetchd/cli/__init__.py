@@ -23,7 +23,7 @@ _COMMANDS = {
     "reload": ("control", "make the daemon read its config again"),
     "pause": ("control", "make the daemon stop reading"),
     "resume": ("control", "make the daemon go on after a pause"),
-    "mount": ("mount", "mount a read-only block cache over a directory"),
+    "mount": ("mount", "mount a read-only block cache over a bucket or a directory"),
     "demo": ("demo", "show the whole job on a sample table"),
 }
 

@@ -3,7 +3,7 @@
 import argparse
 import signal
 
-from .mount import require_pyfuse3
+from .mount import require_extra
 
 
 def configure_demo(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +11,7 @@ def configure_demo(parser: argparse.ArgumentParser) -> None:
 
 
 def demo(args: argparse.Namespace) -> None:
-    require_pyfuse3()
+    require_extra()
     from .demonstration import run_demo
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

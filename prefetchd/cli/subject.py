@@ -33,7 +33,7 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
                 group.add_argument(*flags, dest=key, help=option.help, **how)
 
 
-def read_subject(args: argparse.Namespace) -> tuple[Policy, Setup]:
+def read_subject(args: argparse.Namespace, may_be_url: bool = False) -> tuple[Policy, Setup]:
     given = {key: value for key, value in vars(args).items() if value is not None}
     for key in given.keys() & _NAME_LISTS:
         given[key] = [name for text in given[key] for name in options.split_names(text)]
@@ -41,7 +41,7 @@ def read_subject(args: argparse.Namespace) -> tuple[Policy, Setup]:
     limited = {key: given[key] for key in options.LIMITS if key in given}
     overrides = options.parse_values(limited, options.parsers_of(options.LIMITS), _flag)
     if args.config is None:
-        path = options.absolute_path(args.table)
+        path = (options.path_or_url if may_be_url else options.absolute_path)(args.table)
         policy = Policy(path, path, options.parse_selection(chosen, _flag), literal=True)
         limits = Limits(**overrides)
         return policy, Setup(limits, {"/": limits})

@@ -7,7 +7,8 @@ The checksums start from the file's name, so the contents of another block do no
 import errno
 import os
 import struct
-import zlib
+
+from zlib_ng.zlib_ng import crc32  # the same sums as zlib's, several times as fast
 
 SEGMENT = 32 << 10
 # A block's file is given this modification time once whole. Any later write to it shows.
@@ -27,9 +28,9 @@ def file_size(length: int) -> int:
 
 
 def _checksums(name: str, first: int, data: memoryview) -> bytes:
-    seed = zlib.crc32(name.encode())
+    seed = crc32(name.encode())
     sums = [
-        zlib.crc32(data[at : at + SEGMENT], seed + first + at // SEGMENT & 0xFFFFFFFF)
+        crc32(data[at : at + SEGMENT], seed + first + at // SEGMENT & 0xFFFFFFFF)
         for at in range(0, len(data), SEGMENT)
     ]
     return struct.pack(f"<{len(sums)}I", *sums)

@@ -41,7 +41,7 @@ def detach(point: str) -> None:
         subprocess.run(["fusermount3", "-uz", point], capture_output=True, check=False)
 
 
-def prepare(point: str) -> None:
+def clear(point: str) -> None:
     """Clears away a mount whose server was killed. Leaves a live one alone."""
     if (entry := mounted_at(point)) and entry.type == TYPE:
         try:
@@ -52,6 +52,9 @@ def prepare(point: str) -> None:
                 detach(point)
         if mounted_at(point) == entry:
             raise MountError(f"{point} is already mounted; stop that prefetchd mount first", point)
+
+
+def make(point: str) -> None:
     try:
         os.makedirs(point, exist_ok=True)
     except OSError as error:

@@ -11,18 +11,22 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import pyfuse3
-from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, RequestContext
+from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, ModeT, RequestContext
 
 from ..system import attributes
-from .blocks import Blocks, Handle
+from .blocks import Blocks
+from .callers import Callers, session_of
+from .handle import Handle
 from .origin import ACL
 from .store import Store
-from .tree import PATIENCE_SECONDS, Node, Tree
+from .strays import Strays
+from .tree import Node, Tree
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
-_HELD = re.compile(re.escape(attributes.HELD).encode() + rb"\.([0-9]{1,18})\.([0-9]{1,5})")
+_HELD = re.compile(re.escape(attributes.HELD) + r"\.([0-9]{1,9})\.([0-9]{1,5})")
+_FETCH = re.compile(re.escape(attributes.FETCH) + r"\.([0-9]{1,9})")
 
 
 def _replying(handler: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
@@ -48,14 +52,20 @@ def _replying(handler: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Corou
 class Operations(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, tree: Tree, blocks: Blocks, store: Store, bound: float, acls: bool) -> None:
-        """A change at the origin shows within `bound` seconds."""
+    def __init__(
+        self,
+        tree: Tree,
+        blocks: Blocks,
+        store: Store,
+        facts: Callable[[], dict[str, object]],
+        acls: bool,
+    ) -> None:
+        """`facts` are the statistics that only the server knows."""
         super().__init__()
         self.enable_acl = acls
-        self._tree, self._blocks, self._store = tree, blocks, store
-        self._bound = bound
-        self.request_limit = 12  # the kernel's default
-        self._kernel_seconds = max(bound - PATIENCE_SECONDS, 0)
+        self._tree, self._blocks, self._store, self._facts = tree, blocks, store, facts
+        self.callers = Callers()
+        self._strays = Strays(store.keeping, blocks.size)
         self._numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
         self._listings: dict[int, list[Node]] = {}
@@ -66,11 +76,19 @@ class Operations(pyfuse3.Operations):
         return node
 
     def _attributes(self, node: Node, seconds: float) -> EntryAttributes:
-        found, reply = node.entry.stat, EntryAttributes()
-        reply.st_ino = InodeT(node.inode)
-        for name in ("mode", "nlink", "uid", "gid", "size", "atime_ns", "mtime_ns", "ctime_ns"):
-            setattr(reply, f"st_{name}", getattr(found, f"st_{name}"))
-        reply.st_blksize, reply.st_blocks = self._blocks.size, -(-found.st_size // 512)
+        found, reply = node.entry, EntryAttributes()
+        reply.st_ino, reply.st_mode, reply.st_nlink = (
+            InodeT(node.inode),
+            ModeT(found.mode),
+            found.nlink,
+        )
+        reply.st_uid, reply.st_gid, reply.st_size = found.uid, found.gid, found.size
+        reply.st_atime_ns, reply.st_mtime_ns, reply.st_ctime_ns = (
+            found.atime_ns,
+            found.mtime_ns,
+            found.ctime_ns,
+        )
+        reply.st_blksize, reply.st_blocks = self._blocks.size, -(-found.size // 512)
         reply.entry_timeout = reply.attr_timeout = seconds
         return reply
 
@@ -78,9 +96,13 @@ class Operations(pyfuse3.Operations):
     async def lookup(
         self, parent_inode: InodeT, name: bytes, ctx: RequestContext
     ) -> EntryAttributes:
-        node = await self._tree.lookup(self._node(parent_inode), name)
+        parent = self._node(parent_inode)
+        node = parent.children.get(name)
+        if node is None or not (seconds := self._tree.vouched(node)):
+            with self.callers.waiting(ctx.pid):
+                node, seconds = await self._tree.lookup(parent, name), self._tree.trust
         node.references += 1
-        return self._attributes(node, self._kernel_seconds)
+        return self._attributes(node, seconds)
 
     async def forget(self, inode_list: Sequence[tuple[InodeT, int]]) -> None:
         for inode, count in inode_list:
@@ -88,8 +110,10 @@ class Operations(pyfuse3.Operations):
 
     @_replying
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
-        await self._tree.revalidate(node := self._node(inode))
-        return self._attributes(node, self._kernel_seconds)
+        seconds = self._tree.vouched(node := self._node(inode))
+        if not seconds:
+            await self._tree.revalidate(node)  # which waits a second at most
+        return self._attributes(node, seconds or self._tree.trust)
 
     @_replying
     async def readlink(self, inode: InodeT, ctx: RequestContext) -> bytes:
@@ -102,7 +126,8 @@ class Operations(pyfuse3.Operations):
         if not (node := self._node(inode)).current:
             raise FUSEError(errno.ESTALE)
         number = next(self._numbers)
-        self._listings[number] = await self._tree.listing(node)
+        with self.callers.waiting(ctx.pid):
+            self._listings[number] = await self._tree.listing(node)
         return FileHandleT(number)
 
     @_replying
@@ -126,14 +151,19 @@ class Operations(pyfuse3.Operations):
         if not (node := self._node(inode)).current:
             raise FUSEError(errno.ESTALE)  # the kernel then looks the name up again
         number = next(self._numbers)
-        self._files[number] = Handle(node, direct=bool(flags & os.O_DIRECT))
+        direct = bool(flags & os.O_DIRECT)
+        self._files[number] = Handle(node, direct, ctx.pid, session_of(ctx.pid) if direct else None)
         return pyfuse3.FileInfo(fh=FileHandleT(number), keep_cache=True)
 
     @_replying
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         handle = self._files[fh]
+        self._strays.note(handle, off, size)
+        if (data := self._blocks.hit(handle, off, size)) is not None:
+            return cast(bytes, data)  # any buffer will do
         try:
-            return cast(bytes, await self._blocks.read(handle, off, size))  # any buffer will do
+            with self.callers.waiting(handle.opener, handle.session):
+                return cast(bytes, await self._blocks.read(handle, off, size))
         except OSError as error:
             if error.errno == errno.ESTALE:
                 await self._tree.revalidate(handle.node)  # so that the next open gets the new file
@@ -147,10 +177,24 @@ class Operations(pyfuse3.Operations):
         node = self._node(inode)
         if name == ACL and node.entry.acl:
             return node.entry.acl
-        if name == attributes.STATS.encode():
+        asked = os.fsdecode(name)
+        if (fetch := _FETCH.fullmatch(asked)) and node.is_file:
+            try:
+                with self.callers.waiting(ctx.pid):
+                    await self._blocks.warm(node, int(fetch[1]))
+            except OSError as error:
+                if error.errno == errno.ESTALE:
+                    await self._tree.revalidate(node)
+                raise
+            return b""
+        if (held := _HELD.fullmatch(asked)) and int(held[2]) <= attributes.MOST_HELD:
+            return await self._blocks.held(node, int(held[1]), int(held[2]))
+        if asked == attributes.KEY and node.is_file:
+            return node.key.hex().encode()
+        if asked == attributes.STRAYS:
+            return self._strays.under(node)
+        if asked == attributes.STATS:
             return json.dumps(self._stats()).encode()
-        if (asked := _HELD.fullmatch(name)) and int(asked[2]) <= attributes.MOST_HELD:
-            return await self._blocks.held(node, int(asked[1]), int(asked[2]))
         raise FUSEError(errno.ENODATA)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
@@ -161,21 +205,24 @@ class Operations(pyfuse3.Operations):
         reply.f_bfree = reply.f_bavail = max(store.capacity - store.used, 0) // 4096
         return reply
 
-    def _stats(self) -> dict[str, float]:
+    def _stats(self) -> dict[str, object]:
         blocks, store = self._blocks, self._store
         return {
             "schema": 1,
             "block_size": blocks.size,
             "capacity": store.capacity,
-            "revalidate_seconds": self._bound,
-            "request_limit": self.request_limit,
             "cached_bytes": store.used,
             "cached_blocks": len(store),
             "hits": blocks.hits,
             "misses": blocks.misses,
-            "origin_bytes": blocks.origin_bytes,
+            "hit_bytes": blocks.hit_bytes,
+            "miss_bytes": blocks.miss_bytes,
+            "origin_bytes": blocks.fetches.origin_bytes,
             "evictions": store.evictions,
             "damaged_blocks": store.damaged,
             "write_errors": store.write_errors,
-            "stale_answers": self._tree.stale_answers,
+            "stale_answers": self._tree.questions.stale_answers,
+            "kept_bytes": store.keeping.bytes,
+            "indexing": store.is_loading,
+            **self._facts(),
         }

@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import os
-import shutil
 import signal
+import threading
 from dataclasses import dataclass
 
 import pyfuse3
@@ -12,18 +12,25 @@ import trio
 
 from ..errors import MountError, UsageError
 from ..settings.units import format_size
+from ..settings.urls import is_url
 from ..system.notify import notify
 from ..system.source import is_under
 from . import cachedir, mountpoint
 from .blocks import Blocks
+from .directory import Directory, SlowedDirectory
+from .fetches import Fetches
+from .keepers import Keepers
+from .keeping import Keeping
+from .objects import Objects, Owner
 from .operations import Operations
-from .origin import Entry, Origin, SlowedOrigin
+from .origin import Entry, Origin
 from .store import Store
 from .tree import Tree
 
 log = logging.getLogger(__name__)
-_SHARE_OF_DISK = 0.8
 _SAVE_SECONDS = 60
+_LAST_SAVE_SECONDS = 5
+_LOAD_SECONDS = 0.1  # a small cache is indexed before it serves, and a large one while it does
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,35 +42,54 @@ class Settings:
     block_size: int
     revalidate: float
     allow_other: bool
+    owner: Owner
+    keepers: tuple[int, ...]
+    keep_for: float
+    idle_after: float
     slowed: tuple[float, int] | None  # latency, and bytes a second
+    private_for: str | None  # a table's prefix: the mount is a job's own, and ends with its users
 
 
 def serve(settings: Settings) -> None:
     """Returns once unmounted. Threads may still be stuck in the origin."""
     mountpoint.require_fuse()
-    root, cache_dir = os.path.realpath(settings.origin), os.path.realpath(settings.cache_dir)
-    point = os.path.realpath(settings.point)
-    if is_under(root, point) or is_under(point, root):
-        raise UsageError(f"{point} and its origin {root} must not lie one inside the other")
-    if is_under(cache_dir, point) or is_under(cache_dir, root):
-        raise UsageError(f"--cache-dir {cache_dir} must lie outside the origin and the mount")
-    origin = Origin(root, settings.allow_other)
-    if settings.slowed:
-        origin = SlowedOrigin(root, settings.allow_other, *settings.slowed)
+    point, cache_dir = os.path.realpath(settings.point), os.path.realpath(settings.cache_dir)
+    origin = _origin(settings, point, cache_dir)
     try:
-        top = origin.look(())
+        top = origin.look((), None)
     except OSError as error:
-        problem = f"cannot use {root} as the origin: {error.strerror}"
-        raise MountError(f"{problem}; name a directory that this user can read", root) from None
-    mountpoint.prepare(point)
+        problem = f"cannot use {origin.name} as the origin: {error.strerror}"
+        raise MountError(
+            f"{problem}; name a directory that this user can read", origin.name
+        ) from None
+    mountpoint.clear(point)
     lock = cachedir.claim(cache_dir)
-    store = Store(cache_dir, settings.cache_size or 2**63)
-    if settings.cache_size is None:
-        room = shutil.disk_usage(cache_dir).free + store.used
-        store.capacity = max(int(room * _SHARE_OF_DISK), store.used)
+    mountpoint.make(point)
+    store = Store(cache_dir, settings.cache_size, Keeping(settings.block_size), settings.idle_after)
+    (loader := threading.Thread(target=store.load, daemon=True)).start()
+    loader.join(_LOAD_SECONDS)
     trio.run(_serve, settings, point, origin, top, store)
-    store.save_order()
+    store.save_order(_LAST_SAVE_SECONDS)
     os.close(lock)  # now, since a thread stuck in the origin would keep it past our exit
+    if settings.private_for is not None:
+        with contextlib.suppress(OSError):
+            os.rmdir(point)
+
+
+def _origin(settings: Settings, point: str, cache_dir: str) -> Origin:
+    root = "" if is_url(settings.origin) else os.path.realpath(settings.origin)
+    if root and (is_under(root, point) or is_under(point, root)):
+        raise UsageError(f"{point} and its origin {root} must not lie one inside the other")
+    if is_under(cache_dir, point) or (root and is_under(cache_dir, root)):
+        raise UsageError(f"--cache-dir {cache_dir} must lie outside the origin and the mount")
+    if settings.slowed:
+        return SlowedDirectory(root, settings.allow_other, *settings.slowed)
+    if root:
+        return Directory(root, settings.allow_other)
+    objects = Objects(settings.origin, settings.owner, settings.private_for or "")
+    if objects.is_empty:
+        log.warning("nothing lies under %s yet", settings.origin)
+    return objects
 
 
 def _mount(operations: Operations, point: str, origin: str, allow_other: bool) -> None:
@@ -81,38 +107,62 @@ def _mount(operations: Operations, point: str, origin: str, allow_other: bool) -
 
 
 async def _serve(settings: Settings, point: str, origin: Origin, top: Entry, store: Store) -> None:
+    request_limit = 12  # the kernel's default
+
+    def facts() -> dict[str, object]:
+        return {
+            "revalidate_seconds": settings.revalidate,
+            "request_limit": request_limit,
+            "keep_socket": keepers.name,
+            "keepers": keepers.users,
+            "leases": keepers.leases,
+            "last_fault": origin.trouble(),
+        }
+
     async def announce() -> None:
+        nonlocal request_limit
         # Its answer shows that the kernel has agreed its limits, which would overwrite ours.
         with contextlib.suppress(OSError):
             await trio.to_thread.run_sync(os.statvfs, point, abandon_on_cancel=True)
-        operations.request_limit = mountpoint.raise_request_limit(point) or operations.request_limit
+        request_limit = mountpoint.raise_request_limit(point) or request_limit
         cache = f"{format_size(store.used)} of {format_size(store.capacity)}"
-        log.info("mounted %s over %s; cache: %s", point, origin.root, cache)
+        log.info(
+            "mounted %s over %s; cache: %s",
+            point,
+            origin.name,
+            "being indexed" if store.is_loading else cache,
+        )
         notify("READY=1")
         while True:
             await trio.sleep(_SAVE_SECONDS)
-            await trio.to_thread.run_sync(store.save_order, abandon_on_cancel=True)
+            with contextlib.suppress(RuntimeError, MemoryError):  # no thread to be had just now
+                await trio.to_thread.run_sync(
+                    store.save_order, _SAVE_SECONDS, abandon_on_cancel=True
+                )
 
     async def answer() -> None:
         await pyfuse3.main(max_tasks=1024)  # a waiting miss occupies a task
         nursery.cancel_scope.cancel()  # someone unmounted it
 
-    failure = None
+    failure, size = None, settings.block_size
+    keepers = Keepers(store.keeping, size, settings.keepers, settings.keep_for)
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
-            tree = Tree(origin, top, settings.block_size, nursery)
-            blocks = Blocks(origin, store, settings.block_size, nursery)
-            operations = Operations(tree, blocks, store, settings.revalidate, settings.allow_other)
+            tree = Tree(origin, top, size, settings.revalidate, nursery)
+            blocks = Blocks(Fetches(origin, store, size, nursery), store, size)
+            acls = settings.allow_other and not origin.vouches
+            operations = Operations(tree, blocks, store, facts, acls)
+            await nursery.start(keepers.serve)
             try:
-                _mount(operations, point, origin.root, settings.allow_other)
+                _mount(operations, point, origin.name, settings.allow_other)
             except MountError as error:
                 failure = error  # raised outside the nursery, which would wrap it in a group
             else:
-                nursery.start_soon(answer)
-                nursery.start_soon(announce)
-                async for _ in signals:
-                    break
-                nursery.cancel_scope.cancel()
+                for task in (answer, announce, operations.callers.watch):
+                    nursery.start_soon(task)
+                # A scheduler signals all of a job's processes, and the job may need time to end.
+                await (anext(signals) if settings.private_for is None else keepers.until_unused())
+            nursery.cancel_scope.cancel()
         if failure:
             raise failure
         pyfuse3.close(unmount=True)

@@ -1,28 +1,26 @@
 """What the mount knows of the origin's names, and how that is kept fresh.
 
-Every lookup, getattr and listing from the kernel asks the origin. If the origin has not answered
-within PATIENCE_SECONDS and we know an older answer, the kernel gets that one instead.
+A lookup, getattr or listing from the kernel asks the origin, unless a recent answer vouches for
+the name. If the origin has not answered within PATIENCE_SECONDS and we know an older answer, the
+kernel gets that one instead.
 """
 
+import contextlib
 import errno
 import hashlib
-import os
 import stat
-from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import trio
 
-from .origin import Entry, Origin, Path, same_contents
+from .origin import Entry, Origin, Path
+from .questions import ANSWERS, PATIENCE_SECONDS, Questions
 
-T = TypeVar("T")
 ROOT = 1
-PATIENCE_SECONDS = 1.0
-_HURRY_SECONDS = 0.01  # in place of that patience, once the origin has shown that it is hung
-_THREADS = 32
 _MOST_NODES = 1_000_000
-_ANSWERS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM)
+_MOST_ABSENT = 32
+# A prefix that is gone shows as an empty directory at worst, and asking costs a listing.
+_DIRECTORY_TRUST = 30
 
 
 @dataclass(slots=True, eq=False)
@@ -33,46 +31,72 @@ class Node:
     parent: "Node | None"
     path: Path
     entry: Entry
-    key: str  # names its blocks in the cache
+    key: bytes  # names its blocks in the cache
+    seen_at: float  # when the question was put that `entry` answers
     children: dict[bytes, "Node"] = field(default_factory=dict)
+    absent: tuple[bytes, ...] = ()  # the last few names that were not found in it
     listed: bool = False  # whether `children` was ever complete
     current: bool = True
     references: int = 0  # the kernel's
 
     @property
     def is_directory(self) -> bool:
-        return stat.S_ISDIR(self.entry.stat.st_mode)
+        return stat.S_ISDIR(self.entry.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.entry.mode)
 
 
 @dataclass(slots=True)
-class _Question:
-    asked_at: float
-    done: trio.Event = field(default_factory=trio.Event)
-    error: OSError | None = None
+class _Interest:
+    """The files of one directory that were looked up lately."""
+
+    since: float
+    names: set[bytes] = field(default_factory=set)
+    renewing: bool = False
 
 
 class Tree:
-    def __init__(self, origin: Origin, root: Entry, block_size: int, nursery: trio.Nursery) -> None:
-        self._origin = origin
-        self._salt = (origin.root, block_size)
-        self._nursery = nursery
-        self._limiter = trio.CapacityLimiter(_THREADS)
-        self._questions: dict[Hashable, _Question] = {}  # oldest first
-        self._answered_at = 0.0
+    def __init__(
+        self, origin: Origin, root: Entry, block_size: int, bound: float, nursery: trio.Nursery
+    ) -> None:
+        """A change at the origin shows within `bound` seconds."""
+        self._origin, self._block_size, self._nursery = origin, block_size, nursery
+        self.trust = max(bound - PATIENCE_SECONDS, 0)  # how long an answer may be used
+        self.questions = Questions(nursery)
+        self._interests: dict[Node, _Interest] = {}
         self._next_inode = ROOT + 1
-        self.nodes = {ROOT: Node(ROOT, None, (), root, "", references=1)}
-        self.stale_answers = 0
+        self.nodes = {ROOT: Node(ROOT, None, (), root, b"", 0, references=1)}
+
+    def vouched(self, node: Node) -> float:
+        """For how much longer `node` needs no question to the origin. Counts as a lookup."""
+        if not (self._origin.vouches and node.parent and node.current):
+            return 0
+        now = trio.current_time()
+        if node.is_directory:
+            return min(max(node.seen_at + _DIRECTORY_TRUST * self.trust - now, 0), self.trust)
+        self._note_interest(node.parent, node.path[-1], now)
+        return max(node.seen_at + self.trust - now, 0)
 
     async def lookup(self, parent: Node, name: bytes) -> Node:
         async def ask() -> None:
+            asked_at, known = trio.current_time(), parent.children.get(name)
             try:
-                self._adopt(parent, name, await self._call(self._origin.look, (*parent.path, name)))
+                path = (*parent.path, name)
+                entry = await self.questions.call(self._origin.look, path, known and known.entry)
             except OSError as error:
-                if error.errno in _ANSWERS and name in parent.children:
-                    self._retire(parent.children[name])
+                if error.errno in ANSWERS:
+                    parent.absent = (*(n for n in parent.absent[-_MOST_ABSENT:] if n != name), name)
+                    if name in parent.children:
+                        self._retire(parent.children[name])
                 raise
+            self._adopt(parent, name, entry, asked_at)
+            if self._origin.vouches and stat.S_ISREG(entry.mode):
+                self._note_interest(parent, name, trio.current_time())
 
-        await self._refresh((parent, name), ask, name in parent.children or parent.listed)
+        known = name in parent.children or parent.listed or name in parent.absent
+        await self.questions.put((parent, name), ask, known)
         if name not in parent.children:
             raise FileNotFoundError(errno.ENOENT, "")
         return parent.children[name]
@@ -81,31 +105,64 @@ class Tree:
         """A node that has been replaced keeps its last attributes, for those who have it open."""
 
         async def ask() -> None:
-            node.entry = await self._call(self._origin.look, ())
+            node.entry = await self.questions.call(self._origin.look, (), node.entry)
 
         try:
             if node.parent is None:
-                await self._refresh(ROOT, ask, True)
+                await self.questions.put(ROOT, ask, True)
             elif node.current:
                 await self.lookup(node.parent, node.path[-1])
         except OSError as error:
-            if error.errno not in _ANSWERS:
+            if error.errno not in ANSWERS:
                 raise
 
     async def listing(self, node: Node) -> list[Node]:
         async def ask() -> None:
-            before = dict(node.children)
+            asked_at, before = trio.current_time(), dict(node.children)
             known = {name: child.is_directory for name, child in before.items()}
-            entries = await self._call(self._origin.listing, node.path, known)
+            try:
+                entries = await self.questions.call(self._origin.listing, node.path, known)
+            except FileNotFoundError:
+                if node.parent:
+                    self._retire(node)
+                raise
             for name in before.keys() - entries.keys():
                 self._retire(before[name])
             for name, entry in entries.items():
-                if entry is not None and node.children.get(name) is before.get(name):
-                    self._adopt(node, name, entry)
+                if entry is not None:
+                    self._adopt(node, name, entry, asked_at)
             node.listed = True
 
-        await self._refresh(node, ask, node.listed)
+        await self.questions.put(node, ask, node.listed)
         return list(node.children.values())
+
+    def _note_interest(self, directory: Node, name: bytes, now: float) -> None:
+        interest = self._interests.get(directory)
+        if interest is None or not (interest.renewing or now < interest.since + self.trust):
+            if len(self._interests) > 1024:
+                self._interests = {d: own for d, own in self._interests.items() if own.renewing}
+            interest = self._interests[directory] = _Interest(now)
+        interest.names.add(name)
+        if len(interest.names) > 1 and not interest.renewing:
+            interest.renewing = True
+            self._nursery.start_soon(self._renew, directory, interest)
+
+    async def _renew(self, directory: Node, interest: _Interest) -> None:
+        """Lists a directory while its files are in use, with no more requests than lookups."""
+        with contextlib.suppress(Exception):  # each lookup then asks for itself
+            while len(interest.names) > 1 and directory.current:
+                asked_at, pages, interest.names = trio.current_time(), len(interest.names), set()
+                entries, is_all = await self.questions.call(
+                    self._origin.sample, directory.path, pages, self.trust / 2
+                )
+                for name, entry in entries.items():
+                    known = directory.children.get(name)
+                    if not known.is_directory if known else len(self.nodes) < _MOST_NODES:
+                        self._adopt(directory, name, entry, asked_at)
+                await trio.sleep_until(
+                    asked_at + (self.trust if is_all else min(self.trust, 2)) / 2
+                )
+        self._interests.pop(directory, None)
 
     def forget(self, inode: int, count: int) -> None:
         """Nodes outlive the kernel's interest, to answer from if the origin hangs."""
@@ -116,20 +173,22 @@ class Tree:
                 node.parent.listed &= not node.current
                 self._retire(node)
 
-    def _adopt(self, parent: Node, name: bytes, entry: Entry) -> None:
-        new, node = entry.stat, parent.children.get(name)
+    def _adopt(self, parent: Node, name: bytes, entry: Entry, asked_at: float) -> None:
+        node, path = parent.children.get(name), (*parent.path, name)
+        if node is not None and node.seen_at > asked_at:
+            return  # a later question was answered first
+        if node is not None and node.entry == entry:
+            node.seen_at = asked_at
+            return
+        identity = repr(self._origin.identity(path, entry, self._block_size))
+        key = hashlib.sha256(identity.encode()).digest()[:16]
         if node is not None:
-            old = node.entry.stat
-            same = same_contents(old, new) and old.st_ctime_ns == new.st_ctime_ns
-            if stat.S_IFMT(old.st_mode) == stat.S_IFMT(new.st_mode) and (node.is_directory or same):
-                node.entry = entry
+            same_kind = stat.S_IFMT(node.entry.mode) == stat.S_IFMT(entry.mode)
+            if same_kind and (node.is_directory or node.key == key):
+                node.entry, node.seen_at = entry, asked_at
                 return
             self._retire(node)
-        path = (*parent.path, name)
-        # The ctime tells a file from a copy put in its place with the same size and mtime.
-        identity = repr((self._salt, path, new.st_size, new.st_mtime_ns, new.st_ctime_ns))
-        key = hashlib.sha256(identity.encode()).hexdigest()[:32]
-        node = parent.children[name] = Node(self._next_inode, parent, path, entry, key)
+        node = parent.children[name] = Node(self._next_inode, parent, path, entry, key, asked_at)
         self.nodes[node.inode] = node
         self._next_inode += 1
 
@@ -143,45 +202,3 @@ class Tree:
             gone.current, gone.children = False, {}
             if gone.references <= 0:
                 self.nodes.pop(gone.inode, None)
-
-    async def _call(self, function: Callable[..., T], *arguments: object) -> T:
-        return await trio.to_thread.run_sync(
-            function, *arguments, limiter=self._limiter, abandon_on_cancel=True
-        )
-
-    async def _refresh(
-        self, about: Hashable, ask: Callable[[], Awaitable[None]], known: bool
-    ) -> None:
-        """Runs `ask`, once for all who want it. If an answer is `known`, waits only so long."""
-        patience = self._patience()
-        question = self._questions.get(about)
-        if question is None and (patience or not known):
-            question = self._questions[about] = _Question(trio.current_time())
-            self._nursery.start_soon(self._ask, about, question, ask)
-        if question is not None:
-            with trio.move_on_at(question.asked_at + patience if known else float("inf")):
-                await question.done.wait()
-            if question.error and (not known or question.error.errno in _ANSWERS):
-                raise OSError(question.error.errno or errno.EIO, os.strerror(errno.EIO))
-        self.stale_answers += question is None or not question.done.is_set() or bool(question.error)
-
-    def _patience(self) -> float:
-        oldest = next(iter(self._questions.values()), None)
-        long_ago = trio.current_time() - PATIENCE_SECONDS
-        if oldest is None or oldest.asked_at > long_ago or self._answered_at > long_ago:
-            return PATIENCE_SECONDS
-        return _HURRY_SECONDS if self._limiter.available_tokens else 0
-
-    async def _ask(
-        self, about: Hashable, question: _Question, ask: Callable[[], Awaitable[None]]
-    ) -> None:
-        try:
-            await ask()
-        except OSError as error:
-            question.error = error
-        del self._questions[about]
-        # The kernel may answer for the origin from its own cache, so a quick answer counts for
-        # nothing while an older question is open.
-        if not self._questions or next(iter(self._questions.values())).asked_at > question.asked_at:
-            self._answered_at = trio.current_time()
-        question.done.set()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import UsageError, suggestion
 from ..model import Limits, Selection
 from .units import parse_duration, parse_rate, parse_size
+from .urls import bucket_url, is_url
 
 Parser = Callable[[Any], Any]
 
@@ -27,9 +28,16 @@ def absolute_path(value: object) -> str:
         from urllib.parse import unquote
 
         path = unquote(path.removeprefix("file://"))
-    if re.match(r"[A-Za-z][\w+.-]*://", path):
-        raise UsageError(f'"{path}" is a URL; give the path at which this node mounts it')
+    if is_url(path):
+        raise UsageError(
+            f"this is a URL ({path.partition('://')[0]}://), and a path is needed here; give the "
+            "path at which this node mounts it, as `prefetchd mount` can"
+        )
     return "/" + os.path.abspath(os.path.expanduser(path)).lstrip("/")
+
+
+def path_or_url(value: object) -> str:
+    return bucket_url(text(value)) if is_url(text(value)) else absolute_path(value)
 
 
 def integer(low: int, high: int = 2**64 - 1) -> Parser:

@@ -9,3 +9,14 @@ STATS = "user.prefetchd.stats"
 # Asking counts as a use of the blocks.
 HELD = "user.prefetchd.held"
 MOST_HELD = 16384
+# On a file, followed by `.NUMBER`: fetches that block if there is room for it, and is then empty.
+# Unlike a read, it takes none of the few slots that the kernel has for a mount's reads.
+FETCH = "user.prefetchd.fetch"
+# On a directory: a JSON object of its files, each with recent reads of blocks that nobody keeps,
+# as a start, a stop and a time.
+STRAYS = "user.prefetchd.strays"
+# On a file: the name by which its blocks are kept. To keep blocks, connect to the abstract socket
+# that the statistics name as `keep_socket`. Each line sent is a JSON object of such names, each
+# with all the byte ranges to keep of that file, and is answered with an empty line.
+KEY = "user.prefetchd.key"
+MOST_KEEP_BYTES = 16 << 20  # in one line

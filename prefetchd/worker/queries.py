@@ -8,6 +8,16 @@ from ..io.mounts import Mounts
 from ..io.pool import Call
 from ..io.reader import Reader
 from ..model import Plan, Policy
+from ..settings.urls import is_url
+from ..system.source import Source
+
+
+def _source(mounts: Mounts, path: str, call: Call) -> Source:
+    if not is_url(path):
+        return _reader(mounts, path, call)
+    from ..io.bucket import BucketReader
+
+    return BucketReader(path)
 
 
 def _reader(mounts: Mounts, path: str, call: Call) -> Reader:
@@ -16,11 +26,11 @@ def _reader(mounts: Mounts, path: str, call: Call) -> Reader:
     return reader
 
 
-def _tables(mounts: Mounts, policy: Policy, call: Call) -> list[tuple[str, Reader]]:
+def _tables(mounts: Mounts, policy: Policy, call: Call) -> list[tuple[str, Source]]:
     paths = discover(_reader(mounts, policy.path, call), policy)
     if not paths:
         raise NotYetError(f"no table matches {policy.path}", policy.path)
-    return [(path, _reader(mounts, path, call)) for path in paths]
+    return [(path, _source(mounts, path, call)) for path in paths]
 
 
 def plan(mounts: Mounts, policy: Policy, call: Call) -> list[Plan]:

@@ -1,4 +1,3 @@
-import json
 import os
 
 import pytest
@@ -17,7 +16,7 @@ class Rig:
         return mounts.builtin_mount(self.origin, *options, at=self.point, cache=self.cache)
 
     def stats(self):
-        return json.loads(os.getxattr(self.point, "user.prefetchd.stats"))
+        return mounts.stats(self.point)
 
     def held(self, name, count):
         return list(os.getxattr(self.point / name, f"user.prefetchd.held.0.{count}"))

@@ -9,7 +9,7 @@ import signal
 import lance
 import pytest
 
-from ..support import corpus
+from ..support import corpus, lakes
 from ..support.judging import jobs_of
 from ..support.mounts import builtin_mount
 from ..support.processes import until
@@ -27,6 +27,8 @@ def outcome(action):
 
 
 class Walk:
+    names = NAMES
+
     def __init__(self, rig, seed, stack):
         self.rig, self.random, self.stack = rig, random.Random(seed), stack
         self.start()
@@ -51,20 +53,20 @@ class Walk:
             with open(fd, "rb", buffering=0):
                 return os.pread(fd, size, start)
 
-        self.same(look, self.random.choice(NAMES))
+        self.same(look, self.random.choice(self.names))
 
     def stat(self):
         def look(path):
             found = path.stat()
             return found.st_size, found.st_mtime_ns, found.st_mode, found.st_uid
 
-        self.same(look, self.random.choice(NAMES))
+        self.same(look, self.random.choice(self.names))
 
     def list(self):
         self.same(lambda path: sorted(os.listdir(path)), self.random.choice(["", "d", "d/e"]))
 
     def replace(self):
-        path = self.rig.origin / self.random.choice(NAMES)
+        path = self.rig.origin / self.random.choice(self.names)
         path.parent.mkdir(parents=True, exist_ok=True)
         old = outcome(path.stat)
         sizes = [0, BLOCK, old and old.st_size, self.random.randrange(9 * BLOCK)]
@@ -78,7 +80,7 @@ class Walk:
     def delete(self):
         if self.random.random() < 0.2:
             shutil.rmtree(self.rig.origin / "d", ignore_errors=True)
-        (self.rig.origin / self.random.choice(NAMES)).unlink(missing_ok=True)
+        (self.rig.origin / self.random.choice(self.names)).unlink(missing_ok=True)
 
     def evict(self):
         for block in self.rig.blocks()[:: self.random.randint(1, 3)]:
@@ -98,9 +100,41 @@ class Walk:
         self.start()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_operations(rig, stack, seed):
-    walk, happened = Walk(rig, seed, stack), set()
+class BucketWalk(Walk):
+    """Each change goes to a bucket too, which is what is mounted."""
+
+    names = NAMES[:-1]  # a key is UTF-8
+
+    def __init__(self, rig, seed, stack):
+        self.lake, self.stored = stack.enter_context(lakes.lake()), {}
+        self.lake.proxy.set(latency=0)
+        rig.mounted = lambda *options: self.lake.mounted(*options, at=rig.point, cache=rig.cache)
+        super().__init__(rig, seed, stack)
+
+    def stat(self):
+        self.same(lambda path: path.stat().st_size, self.random.choice(self.names))
+
+    def replace(self):
+        super().replace()
+        self.mirror()
+
+    def delete(self):
+        super().delete()
+        self.mirror()
+
+    def mirror(self):
+        for name in self.names:
+            if (data := outcome((self.rig.origin / name).read_bytes)) != self.stored.get(name):
+                self.stored[name], key = data, f"train/{name}"
+                self.lake.client.delete(key) if data is None else self.lake.client.put(key, data)
+        for name in ("d/e", "d"):  # a prefix goes with its last key
+            with contextlib.suppress(OSError):
+                (self.rig.origin / name).rmdir()
+
+
+@pytest.mark.parametrize(("kind", "seed"), [(Walk, 0), (Walk, 1), (Walk, 2), (BucketWalk, 3)])
+def test_random_operations(rig, stack, kind, seed):
+    walk, happened = kind(rig, seed, stack), set()
     weights = {"read": 50, "stat": 8, "list": 8, "replace": 10, "delete": 2, "evict": 6}
     for step in range(1, 901):
         getattr(walk, walk.random.choices(list(weights), list(weights.values()))[0])()

@@ -121,7 +121,7 @@ class Mount:
 
 
 @contextlib.contextmanager
-def mounted(command, at=None, cache=None):
+def mounted(command, at=None, cache=None, env=None, **options):
     """Runs `command(mountpoint, cache directory)`. Both are new unless given."""
     require_fuse()
     with scratch() as work:
@@ -131,11 +131,12 @@ def mounted(command, at=None, cache=None):
             point.mkdir(exist_ok=True)
 
         def answering():
-            return mount_line(point) and os.path.isdir(point)
+            line = mount_line(point)  # a dead one may be cleared away between the two looks
+            return line and os.path.ismount(point) and os.path.isdir(point) and mount_line(point)
 
         try:
-            env = clean_environment(work)
-            with running(command(point, cache), work / "log", answering, env=env) as process:
+            options["env"] = clean_environment(work) | (env or {})
+            with running(command(point, cache), work / "log", answering, **options) as process:
                 yield Mount(point, cache, work / "log", process)
         finally:
             unmount(point)  # after the kill, so that a stopped server cannot block it
@@ -192,6 +193,10 @@ def bucket_mount(endpoint, *options):
     """A mount with no cache that asks the store for 1 MiB at a time."""
     exact = ["--vfs-read-chunk-size", "1M", "--vfs-read-chunk-size-limit", "1M"]
     return rclone_mount(endpoint, "--vfs-cache-mode", "off", "--buffer-size", "0", *exact, *options)
+
+
+def stats(point):
+    return json.loads(os.getxattr(point, "user.prefetchd.stats"))
 
 
 def builtin_mount(origin, *options, **places):

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 # The environment's own scripts come last, so that a `juicefs` on PATH is preferred.
-SEARCH_PATH = os.pathsep.join([os.environ["PATH"], f"{sys.prefix}/bin", f"{sys.prefix}/conda/bin"])
+_OWN = [f"{sys.prefix}/{place}" for place in ("bin", "conda/bin", "azurite/node_modules/.bin")]
+SEARCH_PATH = os.pathsep.join([os.environ["PATH"], *_OWN, "/usr/sbin"])
 PREFETCHD = str(Path(sys.executable).with_name("prefetchd"))
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}  # options for subprocess
 

@@ -29,6 +29,10 @@ class Counters:
     writes: int = 0  # PUT, POST and DELETE
     bytes_down: int = 0  # includes response headers
 
+    @property
+    def requests(self) -> int:
+        return self.gets + self.lists + self.heads + self.writes
+
     def __sub__(self, other: Counters) -> Counters:
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
         return Counters(*(mine - theirs for mine, theirs in pairs))
@@ -97,6 +101,9 @@ class _Relay:
                     time.sleep(0.05)
                 if self.settings["mode"] == "reset":
                     return
+                if (status := self.settings["mode"]).isdigit():
+                    client.sendall(f"HTTP/1.1 {status} No\r\nContent-Length: 0\r\n\r\n".encode())
+                    continue
                 time.sleep(self.settings["latency"])
             server.sendall(data)
 
@@ -137,7 +144,7 @@ class Proxy:
         return f"http://{HOST}:{self.port}"
 
     def set(self, **settings: float | str) -> Counters:
-        """Change latency, total_bps, connection_bps or mode (up, reset, hang, hang-gets)."""
+        """Change latency, total_bps, connection_bps or mode (up, reset, hang, hang-gets, "503")."""
         with self._lock:
             print(json.dumps(settings), file=self.process.stdin, flush=True)
             return Counters(**json.loads(self.process.stdout.readline()))

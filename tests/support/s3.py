@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import http.client
+import subprocess
 from pathlib import Path
+from urllib.parse import quote
 
 from obstore.store import S3Store
 
@@ -40,6 +42,17 @@ class Server:
     def client(self):
         keys = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
         return S3Store(BUCKET, endpoint=self.url, client_options={"allow_http": True}, **keys)
+
+    def put_exactly(self, key):
+        """An empty object with a key that obstore would refuse or tidy."""
+        argv = [program("curl"), "-sSf", "--noproxy", "*", "-X", "PUT", "--data-binary", ""]
+        argv += ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{KEY}:{SECRET}"]
+        argv += [
+            "-H",
+            "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+            f"{self.url}/{BUCKET}/{quote(key)}",
+        ]
+        subprocess.run(argv, check=True)
 
     def upload(self, directory, prefix):
         client = self.client()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -56,10 +55,10 @@ print(table.version, digest.hexdigest())
 """
 
 
-def start_reader(path, columns=NARROW, reference=None):
+def start_reader(path, columns=NARROW, reference=None, env=None):
     """A scan and a random take in a new process, which prints the version and a digest."""
     argv = [sys.executable, "-c", _READ, json.dumps([str(path), columns, reference])]
-    process = subprocess.Popen(argv, stdout=subprocess.PIPE, text=True)
+    process = subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, env=env)
     assert process.stdout.readline() == "ready\n"
     return process
 
@@ -88,7 +87,11 @@ class Site:
         elif kind == "builtin":
             self.bucket = stack.enter_context(mounts.bucket_mount(self.proxy))
         self.path = self.home / "mnt"
+        self.url, self.writing = self.origin / "t.lance", {}  # as a Lake has them
         self.mount = None
+
+    def expected(self, columns=NARROW):
+        return reading(start_reader(self.url, columns), 120)
 
     def mounted(self, *options, **places):
         if self.kind == "juicefs":
@@ -122,7 +125,7 @@ class Site:
 
     def sent(self):
         if self.kind == "builtin":  # the bucket mount under it wastes a request on each open
-            return json.loads(os.getxattr(self.path, "user.prefetchd.stats"))["origin_bytes"]
+            return mounts.stats(self.path)["origin_bytes"]
         return self.proxy.counters().bytes_down
 
     def assert_warm(self, name, columns=NARROW, reference=None):

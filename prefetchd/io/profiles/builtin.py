@@ -1,5 +1,6 @@
 """prefetchd's own mount, which says what it holds."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable
@@ -8,10 +9,11 @@ from typing import Any
 from ...model import File, Limits
 from ...ranges import Range, Ranges, align, intersect, merge, split
 from ...system import attributes
-from ...system.mountinfo import MountEntry
+from ...system.mountinfo import MountEntry, MountTable
 from ...system.source import Polling
 from ..files import Advance, touch
 from .base import Finding, Profile
+from .rclone_options import Options
 
 
 class BuiltIn(Profile):
@@ -29,7 +31,8 @@ class BuiltIn(Profile):
         self.stride = self.block_size = stats["block_size"]
         self.capacity = stats["capacity"]
         self.commit_delay_seconds = 0.0
-        if stats["request_limit"] > 12:
+        self._is_current = "keep_socket" in stats  # an upgrade leaves older mounts running
+        if self._is_current or stats["request_limit"] > 12:
             self.concurrency = 16  # 32 fills a slow link better, and doubles the p99 of hits
 
     def _stats(self) -> dict[str, Any]:
@@ -43,7 +46,10 @@ class BuiltIn(Profile):
         return split(align(ranges, self.block_size, file.size), self.block_size)
 
     def fetch(self, file: File, piece: Range, advance: Advance, again: bool) -> None:
-        touch(file, piece[0])
+        if self._is_current:
+            os.getxattr(file.real_path, f"{attributes.FETCH}.{piece[0] // self.block_size}")
+        else:
+            touch(file, piece[0])
         advance(piece)
 
     def missing(self, file: File, ranges: Ranges) -> Ranges | None:
@@ -55,9 +61,20 @@ class BuiltIn(Profile):
                     absent.append((start + at * size, start + (at + 1) * size))
         return intersect(ranges, merge(absent))
 
+    def review(self) -> bool:
+        self.capacity = self._stats()["capacity"]  # by default an estimate, until all is indexed
+        return True
+
     def evictions(self) -> object:
         stats = self._stats()
         return int(stats["evictions"] + stats["damaged_blocks"])
+
+    def _is_over_uncached_rclone(self) -> bool:
+        with contextlib.closing(MountTable()) as table:
+            under = table.holding(self.entry.source) if self.entry.source[:1] == "/" else None
+        if under is None or under.type != "fuse.rclone":
+            return False
+        return (Options(under).get("vfs-cache-mode") or "off").lower() != "full"
 
     def findings(self) -> list[Finding]:
         found, stats = (
@@ -67,6 +84,12 @@ class BuiltIn(Profile):
         if stats["write_errors"]:
             message = f"{stats['write_errors']} blocks could not be written to its cache"
             found.append(Finding("warning", message, "free or repair the cache's disk"))
+        if fault := stats.get("last_fault"):
+            found.append(Finding("note", f"its last fault at the store: {fault}"))
+        if self._is_over_uncached_rclone():
+            message = "its origin is rclone without a cache, which fetches several times each block"
+            fix = "mount the bucket itself: prefetchd mount s3://BUCKET/PREFIX MOUNTPOINT"
+            found.append(Finding("warning", message, fix))
         if stats["request_limit"] <= 12:
             message = "the kernel lets 12 reads wait at once, so many misses can delay hits"
             found.append(Finding("note", message, "run `prefetchd mount` as root"))

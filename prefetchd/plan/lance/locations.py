@@ -57,7 +57,8 @@ class Locations:
             if is_under(plain, old):
                 rest = plain[len(old) :]
                 return os.path.normpath(f"{new}/{unquote(rest) if _SCHEME.match(old) else rest}")
-        if not plain.startswith("/"):
+        # A table that is itself read from its bucket can reach other buckets of the kind.
+        if plain.partition("/")[0] != self._root.partition("/")[0]:
             raise self._unreachable(location)
         return plain
 

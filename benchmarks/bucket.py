@@ -1,0 +1,135 @@
+"""The built-in mount on a bucket: warming, requests for names, hits, and a large cache's start."""
+
+import contextlib
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import prefetchd
+from tests.support import lakes, mounts
+from tests.support.lakes import Lake
+from tests.support.processes import until
+from tests.support.sites import site, write
+
+from .report import interleaved, table, timed
+from .warming import LINK, NAME, rclone_version
+
+# One process's share of shuffled takes. It starts on a line of input, and prints its seconds.
+_TAKES = """
+import sys, time, lance, numpy
+path, rank, ranks, count, seed = sys.argv[1], *map(int, sys.argv[2:])
+table = lance.dataset(path)
+order = numpy.random.default_rng(seed).permutation(table.count_rows())[:count][rank::ranks]
+print(flush=True), input()
+started = time.perf_counter()
+for at in range(0, len(order), 64):
+    table.take(order[at : at + 64], ["id", "fat"])
+print(time.perf_counter() - started)
+"""
+
+
+def takes(path: object, count: int, seed: int = 0, env: dict[str, str] | None = None) -> float:
+    """Seconds for two processes to take `count` shuffled rows between them."""
+    with contextlib.ExitStack() as stack:
+        readers = []
+        for rank in range(2):
+            argv = [sys.executable, "-c", _TAKES, *map(str, (path, rank, 2, count, seed))]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            readers.append(stack.enter_context(subprocess.Popen(argv, env=env, **pipes)))
+        for reader in readers:
+            reader.stdout.readline()
+        for reader in readers:
+            os.write(reader.stdin.fileno(), b"\n")
+        return max(float(reader.stdout.readline()) for reader in readers)
+
+
+@contextlib.contextmanager
+def slowed_lake(fragments: int, rows: int, row_bytes: int = 30_000) -> Iterator[Lake]:
+    with lakes.lake() as lake:
+        lake.write(fragments, count=rows, fat_bytes=row_bytes)
+        lake.proxy.set(**LINK)
+        os.sync()
+        yield lake
+
+
+def requests(runs: int) -> None:
+    with slowed_lake(500, 8) as lake:
+        prefetchd.warm(lake.attach().path / NAME)
+        samples = []
+        for seed in range(runs):
+            mounts.drop_page_cache(lake.path)
+            before = lake.proxy.settle(2)
+            seconds = takes(lake.path / NAME, 4000, seed)
+            used = lake.proxy.settle(2) - before
+            samples.append((used.requests, used.gets, seconds))
+        row = list(map(statistics.median, zip(*samples, strict=True)))
+        table(
+            "A warm epoch of 4,000 rows over 500 fragments",
+            ["Requests", "For data", "Seconds"],
+            [row],
+        )
+
+
+def hits(runs: int) -> None:
+    """The mount's pages are dropped, and those of its cache's files are not."""
+    rows = []
+    for size, count in ((30_000, 8000), (3000, 20_000)):
+        with site("rclone") as place, contextlib.ExitStack() as stack:
+            write(place.origin / NAME, fragments=16, count=count // 4, fat_bytes=size)
+            ours = stack.enter_context(mounts.builtin_mount(place.origin)).path / NAME
+            theirs = place.attach("--dir-cache-time", "1h").path / NAME
+
+            def speed(path: Path, count: int = count) -> float:
+                mounts.drop_page_cache(path)
+                return count / takes(path, count)
+
+            prefetchd.warm(ours), prefetchd.warm(theirs), os.sync()
+            found = interleaved(
+                2 * runs + 1, ours=lambda p=ours: speed(p), theirs=lambda p=theirs: speed(p)
+            )
+            rows.append([size, *map(round, found.values()), found["ours"] / found["theirs"]])
+    table("Shuffled hits, rows a second", ["Row, B", "Built-in", rclone_version(), "Ratio"], rows)
+
+
+def _peak(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+
+
+def start(runs: int, count: int = 500_000) -> None:
+    """The blocks are empty files, each with a key of its own, which is the index's worst case."""
+    with mounts.scratch() as home:
+        (home / "origin").mkdir()
+        (home / "origin/f").write_bytes(b"x")
+        peaks: dict[str, int] = {}
+        indexed: dict[str, float] = {}
+
+        def first_read(cache: str) -> float:
+            started = time.perf_counter()
+            with mounts.builtin_mount(home / "origin", cache=home / cache) as mount:
+                (mount.path / "f").read_bytes()
+                seconds = time.perf_counter() - started
+                indexed[cache] = timed(
+                    lambda: until(lambda: not mounts.stats(mount.path)["indexing"])
+                )
+                peaks[cache] = _peak(mount.process.pid)
+            return seconds
+
+        first_read("full")
+        for first in range(256):
+            (home / f"full/blocks/{first:02x}").mkdir(exist_ok=True)
+        for _ in range(count):
+            key = random.randbytes(16).hex()
+            os.mknod(home / f"full/blocks/{key[:2]}/{key}-0")
+        os.sync()
+        empty, full = interleaved(
+            runs, empty=lambda: first_read("empty"), full=lambda: first_read("full")
+        ).values()
+        row = [empty, full, full / empty, indexed["full"], (peaks["full"] - peaks["empty"]) / count]
+        heading = ["Empty, s", "Full, s", "Ratio", "Indexing, s", "Peak bytes a block"]
+        table(f"From the start to the first read, with {count:,} blocks", heading, [row])

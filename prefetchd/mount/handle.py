@@ -1,0 +1,53 @@
+"""One open file, and what its reads tell of those to come."""
+
+import os
+from dataclasses import dataclass, field
+
+from ..ranges import Range
+from .tree import Node
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+_MOST_RUNS = 16  # Lance reads one descriptor from several threads
+_MOST_REFUSED = 8
+
+
+@dataclass(slots=True)
+class Handle:
+    node: Node
+    direct: bool  # opened with O_DIRECT, as prefetchd's own readers do: gets no read-ahead
+    opener: int
+    session: int | None
+    last_cold: int = -2  # the last block that was not cached before this reader came
+    streak: int = 0  # how many such blocks in a row led up to it
+    ahead_to: int = -1  # the last block that read-ahead has asked for
+    runs: dict[int, int] = field(default_factory=dict)  # where each ended, and its length
+    # The last few requests that were turned away, each with its bytes once they are fetched.
+    refused: dict[Range, tuple[int, memoryview] | None] = field(default_factory=dict)
+
+    def run_to(self, start: int, stop: int) -> int:
+        """Notes a request. Returns how many bytes in a row it and those before it come to."""
+        run = self.runs[stop] = self.runs.pop(start, 0) + stop - start
+        if len(self.runs) > _MOST_RUNS:
+            del self.runs[next(iter(self.runs))]
+        return run
+
+    def refuse(self, start: int, stop: int) -> None:
+        self.refused[start, stop] = None
+        if len(self.refused) > _MOST_REFUSED:
+            del self.refused[next(iter(self.refused))]
+
+    def refusal_around(self, start: int, stop: int) -> Range | None:
+        return next((span for span in self.refused if span[0] <= start and stop <= span[1]), None)
+
+    def ahead_of(self, number: int, most: int) -> range:
+        """The blocks to read ahead: from the second cold one in a row, and doubling with each."""
+        if number in (self.last_cold, self.last_cold - 1):
+            return range(0)
+        self.streak = self.streak + 1 if number == self.last_cold + 1 else 0
+        self.last_cold = number
+        if not self.streak:
+            self.ahead_to = -1
+            return range(0)
+        return range(
+            max(number, self.ahead_to) + 1, number + min(2 ** min(self.streak, 16), most) + 1
+        )

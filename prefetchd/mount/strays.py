@@ -1,0 +1,42 @@
+"""A sample of the reads outside all kept blocks, from which a job learns what it missed."""
+
+import json
+import os
+import time
+from collections import OrderedDict
+
+from .handle import Handle
+from .index import Block, block_of
+from .keeping import Keeping
+from .tree import Node
+
+_MOST_BLOCKS = 4096
+_MOST_BYTES = 60_000  # of an extended attribute
+
+
+class Strays:
+    def __init__(self, keeping: Keeping, block_size: int) -> None:
+        self._keeping, self._block_size = keeping, block_size
+        self._reads: OrderedDict[Block, tuple[Node, int, int, float]] = OrderedDict()
+
+    def note(self, handle: Handle, offset: int, size: int) -> None:
+        block = block_of(handle.node.key, offset // self._block_size)
+        if not handle.direct and not self._keeping.is_kept(block):
+            self._reads[block] = handle.node, offset, offset + size, time.time()
+            self._reads.move_to_end(block)
+            if len(self._reads) > _MOST_BLOCKS:
+                self._reads.popitem(last=False)
+
+    def under(self, directory: Node) -> bytes:
+        """The last read in each block, newest first, of the files directly in `directory`."""
+        files: dict[str, list[tuple[int, int, float]]] = {}
+        size = 0
+        for node, start, stop, at in reversed(self._reads.values()):
+            if node.parent is directory:
+                name = os.fsdecode(node.path[-1])
+                if (
+                    size := size + 56 + (0 if name in files else len(json.dumps(name)) + 8)
+                ) > _MOST_BYTES:
+                    break
+                files.setdefault(name, []).append((start, stop, round(at, 3)))
+        return json.dumps(files).encode()
