@@ -13,6 +13,12 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def busy_seconds() -> float:
+    with open("/proc/stat") as file:
+        user, nice, system, _, _, irq, softirq = map(int, file.readline().split()[1:8])
+    return (user + nice + system + irq + softirq) / 100
+
+
 def interleaved(runs: int, **measures: Callable[[], float]) -> dict[str, float]:
     """The median of each, with the runs of all taking turns."""
     rounds = [{name: measure() for name, measure in measures.items()} for _ in range(runs)]

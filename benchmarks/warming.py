@@ -23,7 +23,7 @@ from tests.support.proxy import proxy
 from tests.support.sites import Site, reading, site, start_reader
 
 from .objects import object_server
-from .report import MIB, table, timed
+from .report import MIB, busy_seconds, table, timed
 
 LINK = {"latency": 0.02, "total_bps": 200e6, "connection_bps": 50e6}
 PROJECTION = ["id", "label", "embedding"]
@@ -37,6 +37,7 @@ Contender = Callable[[Place, Path, list[str]], float]
 class Result(NamedTuple):
     seconds: float
     fetched: float
+    cpu: float  # seconds of all the machine's cores, the store's and the proxy's included
     warm: bool  # whether, in every run, a scan then got the right rows with the store frozen
 
 
@@ -128,14 +129,17 @@ def race(
             os.sync()
             with place.mounted(*options) as mount:
                 before = place.proxy.settle(0.3)
+                cpu = busy_seconds()
                 seconds = contender(place, mount.path / NAME, columns)
+                cpu = busy_seconds() - cpu
                 fetched = (place.proxy.settle(0.3) - before).bytes_down
                 warm = _is_warm(place, mount.path / NAME, columns, expected)
-            samples[name].append(Result(seconds, fetched, warm))
+            samples[name].append(Result(seconds, fetched, cpu, warm))
     results = {
         name: Result(
             statistics.median(result.seconds for result in own),
             statistics.median(result.fetched for result in own),
+            statistics.median(result.cpu for result in own),
             all(result.warm for result in own),
         )
         for name, own in samples.items()
@@ -143,9 +147,17 @@ def race(
     sizes = f"table {plan.table_bytes / MIB:.0f} MiB, plan {plan.bytes / MIB:.0f} MiB"
     table(
         f"{title}: {sizes}, floor {floor / MIB:.0f} MiB, limit {limit:.2f} s",
-        ["Warmer", "Seconds", "x limit", "Origin MiB", "x floor", "Warm after"],
+        ["Warmer", "Seconds", "x limit", "Origin MiB", "x floor", "CPU, s", "Warm after"],
         (
-            [name, r.seconds, r.seconds / limit, round(r.fetched / MIB), r.fetched / floor, r.warm]
+            [
+                name,
+                r.seconds,
+                r.seconds / limit,
+                round(r.fetched / MIB),
+                r.fetched / floor,
+                r.cpu,
+                r.warm,
+            ]
             for name, r in results.items()
         ),
     )

@@ -1,5 +1,6 @@
 """The table formats. Nothing above this module knows one from another."""
 
+import importlib
 import os
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple, Protocol
@@ -90,6 +91,11 @@ def _time_series_planner(source: Source, table: str, selection: Selection) -> _P
     from .plan.timeseries.planner import TimeSeriesPlanner
 
     return TimeSeriesPlanner(source, table, selection)
+
+
+def load_planner() -> None:
+    """Of the commonest format, for a caller with nothing to do while the mount is asked."""
+    importlib.import_module(f"{__package__}.plan.lance.planner")
 
 
 FORMATS = {

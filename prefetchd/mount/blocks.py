@@ -54,7 +54,7 @@ class Blocks:
             handle.refuse(offset, stop)
             raise InterruptedError(errno.EINTR, "")
         if handle.direct and size == 1 and offset < stop:  # how the first release warms a block
-            await self.warm(handle.node, offset // self.size)
+            await self.warm(handle.node, offset // self.size, 1)
         parts, run = [], handle.run_to(offset, stop)
         while offset < stop:
             number, start = divmod(offset, self.size)
@@ -90,10 +90,12 @@ class Blocks:
             return look()
         return await trio.to_thread.run_sync(look, limiter=self._disk)
 
-    async def warm(self, node: Node, number: int) -> None:
-        if self.fetches.length(node, number) > 0 and await self.held(node, number, 1) == b"\0":
-            self.misses += 1
-            await self.fetches.warm(node, number)
+    async def warm(self, node: Node, first: int, count: int) -> None:
+        count = min(count, -(-node.entry.size // self.size) - first)
+        held = await self.held(node, first, count)
+        absent = [first + at for at, is_held in enumerate(held) if not is_held]
+        self.misses += len(absent)
+        await self.fetches.warm(node, absent)
 
     async def _stored(self, node: Node, number: int, start: int, stop: int) -> memoryview | None:
         place = block_of(node.key, number), self.fetches.length(node, number), start, stop
@@ -151,5 +153,5 @@ class Blocks:
                 is_safe = (ahead - number) * self.size <= run // 2
                 if not is_safe and not self._store.has_room(block, length, Claim.RANDOM):
                     return
-                fetches.start(node, ahead, claim)
+                fetches.start(node, ahead, 1, claim)
             handle.ahead_to = ahead

@@ -7,12 +7,13 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import TypeVar
 
 import trio
 
 from .eviction import Claim
-from .index import Block, block_of
+from .index import Block, block_of, number_of
 from .origin import Origin
 from .store import Store
 from .tree import Node
@@ -21,13 +22,15 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 _THREADS = 128
 _SPARE_BYTES = 64 << 20
+_RUN_BYTES = 4 << 20
+_QUIET_SECONDS = 1.0
 _WARMING_BESIDE_A_JOB = 4  # fetches at once, while a job waits for the store
 
 
 @dataclass(slots=True)
 class _Fetch:
     done: trio.Event = field(default_factory=trio.Event)
-    unstored: bytes | None = None
+    unstored: dict[Block, bytes] = field(default_factory=dict)
     error: int = 0
 
 
@@ -40,6 +43,7 @@ class Fetches:
         self.unstored: OrderedDict[Block, bytes] = OrderedDict()
         self.origin_bytes = 0
         self._jobs_waiting = self._warming = 0
+        self._job_missed_at = float("-inf")
         self._held_back = trio.lowlevel.ParkingLot()
 
     def length(self, node: Node, number: int) -> int:
@@ -52,38 +56,55 @@ class Fetches:
             yield
         finally:
             self._jobs_waiting -= 1
+            self._job_missed_at = trio.current_time()
             if not self._jobs_waiting:
                 self._held_back.unpark_all()
 
-    async def warm(self, node: Node, number: int) -> None:
-        """Gets a block onto the disk, unless only kept blocks could make room for it."""
-        block = block_of(node.key, number)
-        while self._jobs_waiting and self._warming >= _WARMING_BESIDE_A_JOB:
-            await self._held_back.park()
-        self._warming += 1
-        try:
-            if block in self.under_way:  # for a reader whose claim may find no room
-                await self.block(node, number, Claim.WARMER)
-            length = self.length(node, number)
-            if block not in self._store and self._store.has_room(block, length, Claim.WARMER):
-                await self.block(node, number, Claim.WARMER)
-        finally:
-            self._warming -= 1
-            self._held_back.unpark()
+    async def warm(self, node: Node, numbers: list[int]) -> None:
+        """Gets these blocks onto the disk, unless only kept blocks could make room for them."""
+        asked_to = 0
+        for number in (own for own in numbers if own >= asked_to):
+            while self._jobs_waiting and self._warming >= _WARMING_BESIDE_A_JOB:
+                await self._held_back.park()
+            self._warming += 1
+            try:
+                if block_of(node.key, number) in self.under_way:  # with a claim that may be weaker
+                    await self.block(node, number, Claim.WARMER)
+                # Long requests cost the least, but a job that needs one of their blocks must wait.
+                is_quiet = trio.current_time() > self._job_missed_at + _QUIET_SECONDS
+                is_alone = is_quiet and not self._jobs_waiting
+                run = range(number, number + (max(_RUN_BYTES // self._size, 1) if is_alone else 1))
+                if count := len(
+                    list(takewhile(lambda n: n in numbers and self._lacks(node, n), run))
+                ):
+                    asked_to = number + count
+                    self.start(node, number, count, Claim.WARMER)
+                    await self.block(node, number, Claim.WARMER)
+            finally:
+                self._warming -= 1
+                self._held_back.unpark()
 
-    def start(self, node: Node, number: int, claim: Claim) -> _Fetch:
-        if (block := block_of(node.key, number)) not in self.under_way:
-            self.under_way[block] = _Fetch()
-            self._nursery.start_soon(self._run, node, number, claim)
-        return self.under_way[block]
+    def _lacks(self, node: Node, number: int) -> bool:
+        block = block_of(node.key, number)
+        if block in self.under_way or block in self._store:
+            return False
+        return self._store.has_room(block, self.length(node, number), Claim.WARMER)
+
+    def start(self, node: Node, first: int, count: int, claim: Claim) -> _Fetch:
+        """In one request. Only the first of the blocks may be under way already."""
+        if (fetch := self.under_way.get(block_of(node.key, first))) is None:
+            blocks, fetch = [block_of(node.key, first + at) for at in range(count)], _Fetch()
+            self.under_way |= dict.fromkeys(blocks, fetch)
+            self._nursery.start_soon(self._run, node, blocks, claim)
+        return fetch
 
     async def block(self, node: Node, number: int, claim: Claim) -> bytes | None:
         """Its bytes, if it was not stored."""
-        fetch = self.start(node, number, claim)
+        fetch = self.start(node, number, 1, claim)
         await fetch.done.wait()
         if fetch.error:
             raise OSError(fetch.error, os.strerror(fetch.error))
-        return fetch.unstored
+        return fetch.unstored.get(block_of(node.key, number))
 
     async def exactly(self, node: Node, start: int, stop: int) -> memoryview:
         """These bytes alone, which are not stored."""
@@ -106,20 +127,24 @@ class Fetches:
         self.origin_bytes += stop - start
         return result
 
-    async def _run(self, node: Node, number: int, claim: Claim) -> None:
-        def store(data: memoryview) -> bytes | None:
-            return None if self._store.put(block, data, claim) else bytes(data)
+    async def _run(self, node: Node, blocks: list[Block], claim: Claim) -> None:
+        def store(data: memoryview) -> dict[Block, bytes]:
+            parts = ((block, data[at * size : (at + 1) * size]) for at, block in enumerate(blocks))
+            return {
+                block: bytes(own) for block, own in parts if not self._store.put(block, own, claim)
+            }
 
-        block, start = block_of(node.key, number), number * self._size
-        fetch = self.under_way[block]
+        fetch, size = self.under_way[blocks[0]], self._size
+        start = number_of(blocks[0]) * size
         try:
-            fetch.unstored = await self._read(node, start, start + self.length(node, number), store)
+            stop = min(start + len(blocks) * size, node.entry.size)
+            fetch.unstored = await self._read(node, start, stop, store)
         except OSError as error:
             fetch.error = error.errno or errno.EIO
-        self.unstored.pop(block, None)
-        if fetch.unstored is not None:
-            self.unstored[block] = fetch.unstored
-            if len(self.unstored) > max(_SPARE_BYTES // self._size, 2):
-                self.unstored.popitem(last=False)
-        del self.under_way[block]
+        for block in blocks:
+            del self.under_way[block]
+            self.unstored.pop(block, None)
+        self.unstored.update(fetch.unstored)
+        while len(self.unstored) > max(_SPARE_BYTES // size, 2):
+            self.unstored.popitem(last=False)
         fetch.done.set()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 Block = bytes  # its file's key, of 16 bytes, and its number in the file, of 4
 PAGE = 4096
-_BINS = 1 << 14
+_BLOCKS_A_BIN = 512
 _TICK_NS = 100_000
 _TIME, _ID = 6, 20
 _RECORD = struct.Struct(f">{_TIME}s{_ID}sH")  # the last is its pages, and the flag below
@@ -35,23 +35,26 @@ def _unpacked(used: bytes | bytearray) -> int:
 class Index:
     """Not thread-safe."""
 
-    def __init__(self) -> None:
-        self._bins = [bytearray() for _ in range(_BINS)]
+    def __init__(self, expected: int = 0) -> None:
+        """Small arrays waste memory as they grow, and large ones are slow to search."""
+        self._width = min(max(expected // _BLOCKS_A_BIN, 1024), 1 << 16)
+        self._bins = [bytearray() for _ in range(self._width)]
         self._unsaved: set[int] = set()  # the bins with uses that the disk does not know of
         self._hand = 0
         self.count = 0
 
     def __contains__(self, block: Block) -> bool:
-        return block in self._bins[hash(block) % _BINS]
+        return block in self._bins[hash(block) % self._width]
 
     def add(self, block: Block, size: int, used_ns: int) -> None:
         pages = min(size // PAGE, _UNSAVED - 1)
-        self._bins[hash(block) % _BINS] += _RECORD.pack(_packed(used_ns), block, pages)
+        place, record = hash(block) % self._width, _RECORD.pack(_packed(used_ns), block, pages)
+        self._bins[place] = self._bins[place] + record  # `+=` would take an eighth more
         self.count += 1
 
     def remove(self, block: Block) -> int | None:
         """Returns its size, if it was there."""
-        records = self._bins[hash(block) % _BINS]
+        records = self._bins[hash(block) % self._width]
         if (at := records.find(block) - _TIME) < 0:
             return None
         pages: int = _RECORD.unpack_from(records, at)[2] & ~_UNSAVED
@@ -60,12 +63,12 @@ class Index:
         return pages * PAGE
 
     def used_at(self, block: Block) -> int | None:
-        records = self._bins[hash(block) % _BINS]
+        records = self._bins[hash(block) % self._width]
         at = records.find(block)
         return None if at < 0 else _unpacked(records[at - _TIME : at])
 
     def use(self, block: Block, used_ns: int, may_go_back: bool) -> None:
-        records, used = self._bins[place := hash(block) % _BINS], _packed(used_ns)
+        records, used = self._bins[place := hash(block) % self._width], _packed(used_ns)
         if (at := records.find(block)) >= 0 and (may_go_back or records[at - _TIME : at] < used):
             records[at - _TIME : at] = used
             records[at + _ID] |= _UNSAVED >> 8
@@ -85,8 +88,8 @@ class Index:
 
     def sample(self, count: int) -> Iterator[tuple[int, Block]]:
         """About `count` blocks with their times, or all. Each call goes on where the last ended."""
-        for _ in range(_BINS):
-            self._hand = (self._hand + 1) % _BINS
+        for _ in range(self._width):
+            self._hand = (self._hand + 1) % self._width
             if records := self._bins[self._hand]:
                 for used, block, _ in _RECORD.iter_unpack(bytes(records)):
                     yield _unpacked(used), block

@@ -17,7 +17,7 @@ class Keeping:
     """Only the event loop changes it. Any thread may ask."""
 
     def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
+        self.block_size = block_size
         self._keepers: tuple[Keeper, ...] = ()
         self._present: dict[bytes, Ranges] = {}  # of all that are not away
         self.bytes = 0  # of those
@@ -63,6 +63,6 @@ class Keeping:
     def _lies_in(self, files: Mapping[bytes, Ranges], block: Block) -> bool:
         if not (ranges := files.get(block[:16])):
             return False
-        start = number_of(block) * self._block_size
+        start = number_of(block) * self.block_size
         at = bisect_right(ranges, (start, 2**64))
         return at > 0 and start < ranges[at - 1][1]

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 _HELD = re.compile(re.escape(attributes.HELD) + r"\.([0-9]{1,9})\.([0-9]{1,5})")
-_FETCH = re.compile(re.escape(attributes.FETCH) + r"\.([0-9]{1,9})")
+_FETCH = re.compile(re.escape(attributes.FETCH) + r"\.([0-9]{1,9})\.([0-9]{1,4})")
 
 
 def _replying(handler: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
@@ -65,7 +65,7 @@ class Operations(pyfuse3.Operations):
         self.enable_acl = acls
         self._tree, self._blocks, self._store, self._facts = tree, blocks, store, facts
         self.callers = Callers()
-        self._strays = Strays(store.keeping, blocks.size)
+        self._strays = Strays(store.keeping)
         self._numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
         self._listings: dict[int, list[Node]] = {}
@@ -181,7 +181,7 @@ class Operations(pyfuse3.Operations):
         if (fetch := _FETCH.fullmatch(asked)) and node.is_file:
             try:
                 with self.callers.waiting(ctx.pid):
-                    await self._blocks.warm(node, int(fetch[1]))
+                    await self._blocks.warm(node, int(fetch[1]), int(fetch[2]))
             except OSError as error:
                 if error.errno == errno.ESTALE:
                     await self._tree.revalidate(node)

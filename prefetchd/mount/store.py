@@ -35,7 +35,7 @@ class Store:
         self._root, self._size, self.keeping = f"{directory}/blocks", size, keeping
         self.capacity = size or int(shutil.disk_usage(directory).total * _SHARE_OF_DISK)
         self.used = self.evictions = self.damaged = self.write_errors = 0
-        self._index = Index()
+        self._index = Index(self.capacity // keeping.block_size)
         self._eviction = Eviction(self._index, keeping, idle)
         self._unloaded = set(range(256))  # the directories, by the first byte of their keys
         self._lock = threading.Lock()  # never held over a call to the disk

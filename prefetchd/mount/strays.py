@@ -15,12 +15,12 @@ _MOST_BYTES = 60_000  # of an extended attribute
 
 
 class Strays:
-    def __init__(self, keeping: Keeping, block_size: int) -> None:
-        self._keeping, self._block_size = keeping, block_size
+    def __init__(self, keeping: Keeping) -> None:
+        self._keeping = keeping
         self._reads: OrderedDict[Block, tuple[Node, int, int, float]] = OrderedDict()
 
     def note(self, handle: Handle, offset: int, size: int) -> None:
-        block = block_of(handle.node.key, offset // self._block_size)
+        block = block_of(handle.node.key, offset // self._keeping.block_size)
         if not handle.direct and not self._keeping.is_kept(block):
             self._reads[block] = handle.node, offset, offset + size, time.time()
             self._reads.move_to_end(block)

@@ -9,7 +9,7 @@ STATS = "user.prefetchd.stats"
 # Asking counts as a use of the blocks.
 HELD = "user.prefetchd.held"
 MOST_HELD = 16384
-# On a file, followed by `.NUMBER`: fetches that block if there is room for it, and is then empty.
+# On a file, followed by `.FIRST.COUNT`: fetches those blocks, if there is room, and is then empty.
 # Unlike a read, it takes none of the few slots that the kernel has for a mount's reads.
 FETCH = "user.prefetchd.fetch"
 # On a directory: a JSON object of its files, each with recent reads of blocks that nobody keeps,

@@ -10,6 +10,7 @@ from ..core.events import Changed, Event, Failed, Mounted, Sensed, Silent, Unmou
 from ..core.planning import MOST_PLANS
 from ..core.requests import Setup
 from ..errors import MountError, PrefetchError
+from ..formats import load_planner
 from ..io.mounts import Mount, Mounts
 from ..io.pool import Call, Cancelled, Pool
 from ..model import Selection, Want
@@ -60,6 +61,8 @@ class Hands:
     def configure(self, setup: Setup) -> None:
         self._reading.setup = setup
         self.mounts.configure(setup.mounts, private_slot=setup.mode == "follow")
+        if setup.policies:
+            self.planners.submit(Call(), load_planner)
         if self._poller:
             self._poller.set_interval(setup.poll)
         elif setup.mode == "follow":

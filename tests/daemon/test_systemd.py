@@ -1,13 +1,16 @@
 """The units and the installer from the wheel, under a real systemd in namespaces of its own."""
 
+import ctypes
 import json
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from ..support import s3
 from ..support.commands import toml
 from ..support.install import CHECKOUT
 from ..support.mounts import require_fuse
@@ -122,3 +125,30 @@ def test_the_units_install_run_reload_and_restart(juicefs, home, wheel, boot):
 
     machine.sh("systemctl stop prefetchd prefetchd-mount@a")
     assert "/mnt/a" not in machine.sh("cat /proc/1/mountinfo")
+    with ThreadPoolExecutor(1) as thread:  # which ends in the machine's network namespace
+        thread.submit(mount_a_bucket, machine).result()
+
+
+def mount_a_bucket(machine):
+    with open(f"/proc/{machine.init}/ns/net") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    with s3.minio() as server:
+        server.put_exactly("train/f")
+        options = "OPTIONS=--gid prefetchd --umask 027"
+        machine.write(
+            "/etc/prefetchd/mounts/b.conf",
+            f"ORIGIN=s3://lake/train\nMOUNTPOINT=/mnt/b\n{options}\n",
+        )
+        machine.sh("install -m 600 /dev/null /etc/prefetchd/mounts/b.credentials")
+        keys = "".join(f"{name}={value}\r\n" for name, value in s3.variables(server).items())
+        machine.write("/etc/prefetchd/mounts/b.credentials", keys)
+        machine.sh("systemctl start prefetchd-mount@b")
+        as_daemon = "setpriv --reuid prefetchd --regid prefetchd --clear-groups"
+        assert machine.sh(f"{as_daemon} ls /mnt/b") == "f"
+        assert machine.sh(
+            "setpriv --reuid 4242 --regid 4242 --clear-groups ls /mnt/b", False
+        ).returncode
+        assert s3.SECRET not in machine.sh(
+            "systemctl show prefetchd-mount@b; cat /proc/1/mountinfo"
+        )
+        machine.sh("systemctl stop prefetchd-mount@b")

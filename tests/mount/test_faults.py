@@ -109,7 +109,7 @@ _WAITS = {
     "listing": "os.listdir('d')",
     "direct read": "os.pread(os.open('f', os.O_DIRECT), 10, 0)",
     "inherited direct read": "os.pread(0, 10, 0)",
-    "warm": "os.getxattr('f', 'user.prefetchd.fetch.0')",
+    "warm": "os.getxattr('f', 'user.prefetchd.fetch.0.1')",
     "last page": "os.pread(os.open('g', 0), 9000, 1 << 20)",
 }
 
@@ -119,7 +119,7 @@ def test_a_waiting_reader_can_be_killed_and_a_live_one_waits_on(lake):
         lake.client.put(f"train/{key}", bytes(2 * MIB))
     root = lake.attach().path
     assert (root / "d").is_dir() and (root / "e").is_dir() and (root / "f").exists()
-    os.getxattr(root / "g", "user.prefetchd.fetch.0")
+    os.getxattr(root / "g", "user.prefetchd.fetch.0.1")
     lake.proxy.set(mode="hang")
     live = subprocess.Popen(["cat", "e/live"], cwd=root, stdout=subprocess.PIPE)
     with open(os.open(root / "f", os.O_DIRECT)) as inherited:

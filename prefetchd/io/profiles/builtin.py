@@ -15,6 +15,8 @@ from ..files import Advance, touch
 from .base import Finding, Profile
 from .rclone_options import Options
 
+_PIECE_BYTES = 4 << 20
+
 
 class BuiltIn(Profile):
     kind = "prefetchd"
@@ -32,22 +34,28 @@ class BuiltIn(Profile):
         self.capacity = stats["capacity"]
         self.commit_delay_seconds = 0.0
         self._is_current = "keep_socket" in stats  # an upgrade leaves older mounts running
+        if self._is_current and not limits.rate:  # which short steps keep to more evenly
+            self.stride *= max(_PIECE_BYTES // self.block_size, 1)
         if self._is_current or stats["request_limit"] > 12:
             self.concurrency = 16  # 32 fills a slow link better, and doubles the p99 of hits
 
     def _stats(self) -> dict[str, Any]:
         return dict(json.loads(os.getxattr(self.entry.point, attributes.STATS)))
 
+    def _naming(self, attribute: str, span: Range) -> str:
+        size = self.block_size
+        return f"{attribute}.{span[0] // size}.{-((span[0] - span[1]) // size)}"
+
     def statistics(self) -> dict[str, Any]:
         stats = self._stats()
         return {name: stats[name] for name in ("cached_bytes", "hits", "misses", "origin_bytes")}
 
     def pieces(self, file: File, ranges: Ranges) -> Iterable[Range]:
-        return split(align(ranges, self.block_size, file.size), self.block_size)
+        return split(align(ranges, self.block_size, file.size), self.stride)
 
     def fetch(self, file: File, piece: Range, advance: Advance, again: bool) -> None:
         if self._is_current:
-            os.getxattr(file.real_path, f"{attributes.FETCH}.{piece[0] // self.block_size}")
+            os.getxattr(file.real_path, self._naming(attributes.FETCH, piece))
         else:
             touch(file, piece[0])
         advance(piece)
@@ -55,7 +63,7 @@ class BuiltIn(Profile):
     def missing(self, file: File, ranges: Ranges) -> Ranges | None:
         size, absent = self.block_size, []
         for start, stop in split(align(ranges, size, file.size), size * attributes.MOST_HELD):
-            name = f"{attributes.HELD}.{start // size}.{-((start - stop) // size)}"
+            name = self._naming(attributes.HELD, (start, stop))
             for at, held in enumerate(os.getxattr(file.real_path, name)):
                 if not held:
                     absent.append((start + at * size, start + (at + 1) * size))
