@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import bucket, chart, overheads, planning, warming
+from . import bucket, chart, overheads, partial, planning, warming
 
 SUITES = {
     "juicefs": warming.juicefs,
@@ -13,6 +13,7 @@ SUITES = {
     "requests": bucket.requests,
     "hits": bucket.hits,
     "start": bucket.start,
+    "partial": partial.partial,
     "planning": planning.planning,
     "idle": overheads.idle,
     "holds": overheads.holds,

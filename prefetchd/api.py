@@ -38,7 +38,7 @@ def _request(path: str, options: dict[str, Any]) -> tuple[Policy, Limits]:
 
 def _checked(status: TableStatus, require_verified: bool) -> TableStatus:
     if not status.verified:
-        message = client.unverified(status.path, status.why_unverified)
+        message = client.unverified(status.to_json())
         if require_verified:
             raise UnverifiedError(message, status.path)
         warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -92,4 +92,4 @@ def wait(
     }
     reply = client.call(os.fspath(socket or ""), request, _seconds(timeout))
     statuses = [_checked(TableStatus.from_json(t), require_verified) for t in reply["tables"]]
-    return min(status.warm_version or 0 for status in statuses)
+    return min(status.version or 0 for status in statuses)

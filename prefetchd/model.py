@@ -7,7 +7,9 @@ from .errors import PrefetchError
 from .ranges import Range, Ranges, total
 
 SCHEMA = 1
-State = Literal["waiting", "warming", "warm", "over_budget", "stalled", "paused", "failed"]
+State = Literal[
+    "waiting", "warming", "warm", "partial", "over_budget", "stalled", "paused", "failed"
+]
 
 
 class Reference(NamedTuple):
@@ -41,6 +43,7 @@ class Selection:
     epoch: int = 0
     since: str | None = None
     until: str | None = None
+    partial: bool = False
 
     @property
     def reference(self) -> Reference:
@@ -136,6 +139,13 @@ class Snapshot(NamedTuple):
     branch: str | None = None
 
 
+class Steps(NamedTuple):
+    """A plan's bytes in the order in which to admit them. It may be cut after any step."""
+
+    files: tuple[tuple[FilePlan, ...], ...] = ()
+    narrow: int = 0  # how many of the first steps hold only metadata and narrow columns
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     """The bytes that a job's reads of one version need."""
@@ -150,6 +160,13 @@ class Plan:
     complete: bool = True  # False if the job may read bytes that are not listed
     unreachable: PrefetchError | None = None
     valid_seconds: float | None = None  # when a moving time window outdates this plan
+    steps: Steps = Steps()  # noqa: RUF009 (a tuple); only for a partial selection
+    cache_bytes: int = 0  # what it takes up in the cache of its mount
+    budget_bytes: int | None = None  # what that cache has for it, if known
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.budget_bytes is None else self.cache_bytes <= self.budget_bytes
 
     @property
     def bytes(self) -> int:
@@ -162,6 +179,9 @@ class Plan:
             "version": self.version,
             "bytes": self.bytes,
             "table_bytes": self.table_bytes,
+            "cache_bytes": self.cache_bytes,
+            "budget_bytes": self.budget_bytes,
+            "fits": self.fits,
             "complete": self.complete,
             "share": self.share,
             "columns": [{"name": name, "bytes": size} for name, size in self.columns],
@@ -194,6 +214,12 @@ class TableStatus(NamedTuple):
     bytes_per_second: int | None = None
     seconds_left: int | None = None
     why_unverified: str | None = None  # for a table that is warm and not verified
+    admitted_bytes: int = 0  # of the planned ones
+
+    @property
+    def version(self) -> int | None:
+        """For a job to open, once a wait has been answered with this."""
+        return self.target_version if self.state == "partial" else self.warm_version
 
     def to_json(self) -> dict[str, Any]:
         error = self.error.to_json() if self.error else None

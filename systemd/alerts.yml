@@ -13,7 +13,7 @@ groups:
         annotations:
           summary: "{{ $labels.path }} is {{ $labels.state }}; see prefetchd status"
       - alert: PrefetchdBehind
-        expr: prefetchd_versions_behind > 0
+        expr: prefetchd_versions_behind > 0 unless ignoring(state) prefetchd_state{state="partial"} == 1
         for: 1h
         annotations:
           summary: "{{ $labels.path }} has not caught up with its commits"

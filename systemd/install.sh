@@ -45,7 +45,7 @@ install -m 644 "$here"/*.service "$root/etc/systemd/system/"
 [ -e "$root/etc/prefetchd/prefetchd.toml" ] || install -m 644 "$here/prefetchd.toml" "$root/etc/prefetchd/"
 [ -z "$root" ] || exit 0
 
-id prefetchd >/dev/null 2>&1 || useradd --system --no-create-home --home-dir / --shell /usr/sbin/nologin prefetchd
+id prefetchd >/dev/null 2>&1 || useradd --system --user-group --no-create-home --home-dir / --shell /usr/sbin/nologin prefetchd
 if [ -d /run/systemd/system ]; then
   systemctl daemon-reload
   if [ -n "$start" ]; then

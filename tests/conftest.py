@@ -1,12 +1,26 @@
 import contextlib
 import os
+import socket
 import subprocess
 
 import pytest
 
-from .support import corpus, lakes, mounts, sites
+from .support import corpus, lakes, mounts, s3, sites
 from .support.install import install_wheel
 from .support.processes import NOBODY, require
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cloud():
+    """A client without an endpoint or keys would ask a cloud's metadata address."""
+    with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = s3.Server(closed.getsockname()[1])
+        for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+            patch.delenv(name)
+        for name, value in (s3.variables(nowhere) | {"AWS_METADATA_ENDPOINT": nowhere.url}).items():
+            patch.setenv(name, value)
+        yield
 
 
 @pytest.fixture

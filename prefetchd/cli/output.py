@@ -46,10 +46,11 @@ def conclude(tables: Sequence[dict[str, Any]], require_verified: bool) -> None:
     for table in tables:
         pass_on_warnings([table])
         if not table["verified"]:
-            message = f"not verified: {unverified(table['path'], table.get('why_unverified'))}"
+            message = f"not verified: {unverified(table)}"
             if require_verified:
                 raise UnverifiedError(message, table["path"])
-            complain("warning", message)
+            if table["state"] != "partial":  # its warnings have said so
+                complain("warning", message)
 
 
 def failed(table: dict[str, Any], error: PrefetchError) -> dict[str, Any]:

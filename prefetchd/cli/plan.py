@@ -57,7 +57,17 @@ def _table_lines(plan: Plan) -> list[str]:
     ]
     heading = [f"{plan.table}: version {plan.version}, {len(plan.files)} files"]
     heading += [f"share: {plan.share}"] if plan.share else []
-    return [*map(printable, heading), *columns(rows, right=(1, 2))]
+    return [*map(printable, heading), *columns(rows, right=(1, 2)), _fit(plan)]
+
+
+def _fit(plan: Plan) -> str:
+    takes = f"in the cache it takes {format_size(plan.cache_bytes)}"
+    if plan.budget_bytes is None:
+        return f"{takes}; give --budget to see whether that fits"
+    budget = f"the budget of {format_size(plan.budget_bytes)}"
+    if plan.fits:
+        return f"{takes}, which fits {budget}"
+    return f"{takes}, which does not fit {budget}; --partial warms the part that does"
 
 
 def _juicefs_lines(plan: Plan) -> list[str]:

@@ -16,12 +16,15 @@ _FIRST_LINE_SECONDS = 1.0
 _LONGEST_LINE_SECONDS = 30.0
 
 
+def _amounts(tables: list[dict[str, Any]]) -> tuple[int, int]:
+    """The bytes that are read, and those that are to be."""
+    wanted = sum(table.get("admitted_bytes") or table["planned_bytes"] for table in tables)
+    return sum(table["done_bytes"] for table in tables), wanted
+
+
 def describe(tables: list[dict[str, Any]]) -> str:
     """Such as "1.0 GiB of 4.0 GiB, 200.0 MiB/s, 15s left"."""
-    done, planned, rate = (
-        sum(table[key] or 0 for table in tables)
-        for key in ("done_bytes", "planned_bytes", "bytes_per_second")
-    )
+    (done, planned), rate = _amounts(tables), sum(t["bytes_per_second"] or 0 for t in tables)
     text = f"{format_size(done)} of {format_size(planned)}"
     if rate:
         text += f", {format_size(rate)}/s, {format_duration((planned - done) / rate)} left"
@@ -46,7 +49,9 @@ class Progress:
 
     def show(self, tables: list[dict[str, Any]]) -> None:
         self.tables = tables or self.tables
-        behind = next((table for table in tables if table["state"] != "warm"), None)
+        behind = next(
+            (table for table in tables if table["state"] not in ("warm", "partial")), None
+        )
         if behind is None or time.monotonic() < self._due_at:
             return
         error = behind["error"]
@@ -72,8 +77,6 @@ class Progress:
             )
             self._bar.add_task(state, text=text)
             self._bar.start()
-        done, planned = (
-            sum(t[key] for t in self.tables) for key in ("done_bytes", "planned_bytes")
-        )
+        done, planned = _amounts(self.tables)
         task = self._bar.task_ids[0]
         self._bar.update(task, description=state, completed=done, total=planned or None, text=text)

@@ -45,6 +45,10 @@ def _lines(tables: list[dict[str, Any]]) -> list[str]:
     for table in tables:
         versions = ("-" if table[key] is None else str(table[key]) for key in _VERSIONS)
         size = describe([table]) if table["state"] == "warming" else None
+        if table["state"] == "partial":
+            size = " of ".join(
+                format_size(table[key]) for key in ("admitted_bytes", "planned_bytes")
+            )
         size = size or format_size(table["planned_bytes"])
         verified = "yes" if table["verified"] else "no"
         rows.append(
@@ -69,8 +73,9 @@ _VERSIONS = ("target_version", "warm_version")
 
 
 def _notes(table: dict[str, Any]) -> list[str]:
+    why = table.get("why_unverified")
     notes = [table["error"]["message"]] if table["error"] else []
-    notes += [f"not verified: {why}"] if (why := table.get("why_unverified")) else []
+    notes += [f"not verified: {why}"] if why and table["state"] != "partial" else []
     notes += [f"share: {table['share']}"] if table["share"] else []
     notes += [f"warning: {warning}" for warning in table["warnings"]]
     for hold in table.get("holds", ()):

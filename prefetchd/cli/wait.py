@@ -43,8 +43,8 @@ def wait(args: argparse.Namespace) -> None:
             _print_json([failed(table, error) for table in progress.tables], None)
         raise
     # Several policies may watch one table. The oldest of their versions is warm for sure in one.
-    newest_first = sorted(tables, key=lambda table: -table["warm_version"])
-    versions = {table["path"]: table["warm_version"] for table in newest_first}
+    newest_first = sorted(tables, key=client.version_of, reverse=True)
+    versions = {table["path"]: client.version_of(table) for table in newest_first}
     only = next(iter(versions.values())) if len(versions) == 1 else None
     if args.json:
         _print_json(tables, only)

@@ -60,6 +60,9 @@ def _summary(table: dict[str, Any], mode: str) -> str:
     evidence = "verified" if table["verified"] else "not verified"
     size, missing = format_size(table["planned_bytes"]), table["missing_bytes"]
     line = f"{table['path']}: version {table['warm_version']} is warm ({size}, {evidence})"
+    if table["state"] == "partial":
+        part = f"{format_size(table['admitted_bytes'])} of {size}"
+        line = f"{table['path']}: version {table['target_version']} is partial ({part})"
     if mode == "warm":
         return line
     if missing is None:

@@ -27,8 +27,16 @@ def naming(name: str) -> dict[str, str]:
     return {"name": name, "path": os.path.abspath(os.path.expanduser(name))}
 
 
-def unverified(path: str, why: str | None) -> str:
-    return f"{path} was read, but may not all be cached: {why or 'see prefetchd doctor'}"
+def unverified(table: dict[str, Any]) -> str:
+    if table["state"] == "partial":
+        return "; ".join(table["warnings"])
+    why = table.get("why_unverified") or "see prefetchd doctor"
+    return f"{table['path']} was read, but may not all be cached: {why}"
+
+
+def version_of(table: dict[str, Any]) -> int:
+    """For a job to open, once a wait has been answered with this status."""
+    return int(table["target_version" if table["state"] == "partial" else "warm_version"])
 
 
 def call(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from ..ranges import Ranges, merge, total
@@ -9,38 +10,81 @@ from .residency import Cache, Item, Record, Tally
 
 
 class Bid(NamedTuple):
-    """What one demand would keep. Plans are admitted whole."""
+    """What one demand would keep."""
 
-    plan: tuple[Tally, ...] = ()
+    level: int  # the demands of one level are equals
+    plan: tuple[Tally, ...] = ()  # its files, and then any pointers to them
     stand_in: tuple[Tally, ...] = ()  # holds the demand's place while its next plan is made
     fallback: tuple[Tally, ...] = ()  # its last warm version, for when `plan` does not fit
     reserve: tuple[Cache, int] | None = None  # the most that the plan under way can come to
+    steps: tuple[
+        int, ...
+    ] = ()  # after how many files it may be cut. With none, it is all or nothing
+    narrow_steps: int = 0
 
 
 class Verdict(NamedTuple):
-    shortfall: int = 0
+    lack: int = 0  # for all of the plan
     budget: int = 0  # the one that falls short
+    steps: int | None = None  # how many are admitted, if it was cut
     keeps_fallback: bool = True
     reserved: bool = False
 
+    @property
+    def is_refused(self) -> bool:
+        return bool(self.lack) and self.steps is None
+
 
 def admit(bids: Sequence[Bid], caches: Iterable[Cache]) -> list[Verdict]:
-    """`bids` is in order of rank. Fallbacks, and then reserves, get only what is left over."""
+    """`bids` is in order of rank. Fallbacks, and then reserves, get only what is left over.
+
+    Within a level, whole plans go first. Those that are cut then get their narrow steps, and only
+    after that their wide ones.
+    """
     wanted = Counter({cache: cache.wanted_bytes for cache in caches})
     wanted += sum((Counter(dict([bid.reserve])) for bid in bids if bid.reserve), Counter())
     if not _Room().lack(wanted)[0]:  # so there is no need to go through the files
         return [Verdict(reserved=bid.reserve is not None) for bid in bids]
-    room, lacks = _Room(), []
-    for bid in bids:
-        lacks.append(room.take(bid.plan))
-        room.take(bid.stand_in)
+    room, verdicts = _Room(), list[Verdict]()
+    for _, equals in groupby(enumerate(bids), lambda entry: entry[1].level):
+        cut: dict[int, int] = {}
+        for at, bid in equals:
+            verdicts.append(Verdict(*room.take(_items(bid.plan))))
+            room.take(_items(bid.stand_in))
+            if verdicts[at].lack and bid.steps and not room.take(_items(bid.plan[1:]))[0]:
+                cut[at] = 0
+        for at in cut:
+            cut[at] = _take_steps(room, bids[at], 0, bids[at].narrow_steps)
+        for at, taken in cut.items():
+            verdicts[at] = verdicts[at]._replace(
+                steps=_take_steps(room, bids[at], taken, len(bids[at].steps))
+            )
     kept = [
-        not lack[0] or not room.take(bid.fallback)[0] for bid, lack in zip(bids, lacks, strict=True)
+        not v.lack or not room.take(_items(b.fallback))[0]
+        for b, v in zip(bids, verdicts, strict=True)
     ]
     return [
-        Verdict(*lack, keeps, bid.reserve is not None and room.reserve(*bid.reserve))
-        for bid, lack, keeps in zip(bids, lacks, kept, strict=True)
+        verdict._replace(
+            keeps_fallback=keeps, reserved=bool(bid.reserve and room.reserve(*bid.reserve))
+        )
+        for bid, verdict, keeps in zip(bids, verdicts, kept, strict=True)
     ]
+
+
+def _items(tallies: Iterable[Tally]) -> Iterable[Item]:
+    return (item for tally in tallies for item in tally.items)
+
+
+def _take_steps(room: "_Room", bid: Bid, taken: int, most: int) -> int:
+    """Takes the longest run of further steps that fits, in strides that grow while they do."""
+    items, ends, stride = list(bid.plan[0].items), (0, *bid.steps), 1
+    while stride and taken < most:
+        stride = min(stride, most - taken)
+        if room.take(items[ends[taken] : ends[taken + stride]])[0]:
+            most, stride = taken + stride - 1, stride // 2
+        else:
+            taken, stride = taken + stride, 2 * stride
+    return taken
 
 
 class _Room:
@@ -59,9 +103,9 @@ class _Room:
             [(0, 0), *((used[name] - size, size) for name, size in budgets if used[name] > size)]
         )
 
-    def take(self, tallies: Iterable[Tally]) -> tuple[int, int]:
+    def take(self, items: Iterable[Item]) -> tuple[int, int]:
         """Adds them all if they fit. Returns the lack."""
-        new = {item for tally in tallies for item in tally.items.keys() - self._items}
+        new = set(items) - self._items
         grown: dict[Record, Ranges] = {}
         costs: Counter[Cache] = Counter()
         for item in new:

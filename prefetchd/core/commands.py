@@ -67,6 +67,14 @@ class Sense(NamedTuple):
     cache: int
 
 
+class Keep(NamedTuple):
+    """Have a cache spare these from eviction, and no others."""
+
+    id: int
+    cache: int
+    wants: Sequence[Want]
+
+
 class Permit(NamedTuple):
     ticket: int
 
@@ -83,6 +91,6 @@ class Watch(NamedTuple):
     tables: Mapping[str, frozenset[Selection]]
 
 
-Call = Discover | Look | MakePlan | Survey | Fetch | Check | Sense
+Call = Discover | Look | MakePlan | Survey | Fetch | Check | Sense | Keep
 Order = Call | Permit | Cancel | Watch
 Command = Order | Answer | Count | Log

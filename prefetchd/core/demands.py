@@ -50,8 +50,16 @@ class Version:
         return next((target.failure for target in self.targets if target.failure), None)
 
     @property
-    def is_warm(self) -> bool:
-        return all(target.is_warm for target in self.targets)
+    def planned_tallies(self) -> tuple[Tally, ...]:
+        return tuple(target.planned_tally for target in self.targets)
+
+    @property
+    def is_partial(self) -> bool:
+        return self.plan.whole is not None
+
+    @property
+    def is_done(self) -> bool:
+        return all(target.is_done for target in self.targets)
 
 
 @dataclass(slots=True, eq=False)
@@ -114,12 +122,12 @@ class Demand:
 
     def _gives_way(self, context: Context) -> bool:
         working = self.working
-        if working is None or working.failure or self.verdict.shortfall:
+        if working is None or working.failure or self.verdict.is_refused:
             return True
         if isinstance(self.table.found.get(working.pin), Failure):
             self.outrun = context.stamp()
             return True
-        if working.is_warm:  # a caller may have it, once it has been checked for them
+        if working.is_done:  # a caller may have it, once it has been checked for them
             self.note_warmth(context)
             return not any(began < working.seen for began in self.waits)
         if self.start_at is not None and context.now < self.start_at:
@@ -152,25 +160,40 @@ class Demand:
 
     def bid(self) -> Bid:
         working, previous, warm = self.working, self.previous, self.warm
+        level = self.rank[0]
         if working is None:
-            return Bid()
+            return Bid(level)
         plan, stand_in = working.plan, previous.tallies if previous else ()
         if plan.outline is not None:
-            fallback = warm.tallies if warm and warm is not working else working.tallies
-            return Bid(working.tallies, stand_in, fallback)
+            fallback, steps = (
+                (warm or working).planned_tallies,
+                (plan.outline.steps, plan.outline.narrow_steps),
+            )
+            return Bid(level, working.planned_tallies, stand_in, fallback, None, *steps)
         # Reading may start before planning ends, unless the cache has turned this table down.
         early = plan.expected is not None and not self.series.refused
         early = early and plan.tally.caches <= {plan.home}
-        return Bid((), stand_in, (), (plan.home, plan.expected or 0) if early else None)
+        return Bid(level, (), stand_in, (), (plan.home, plan.expected or 0) if early else None)
+
+    def admitted(self) -> list[Tally]:
+        """All that the budget counts for it."""
+        working, verdict = self.working, self.verdict
+        has_room = working and working.plan.outline and not verdict.is_refused
+        falls_back = verdict.lack and verdict.keeps_fallback
+        versions = (working if has_room else None, self.previous, self.warm if falls_back else None)
+        return [tally for version in versions if version for tally in version.tallies]
 
     def note_warmth(self, context: Context) -> None:
         working, last = self.working, self.warm
-        if working and working is not last and working.is_warm and not self.verdict.shortfall:
+        is_done = bool(working and working.is_done and not self.verdict.is_refused)
+        if working and working is not last and is_done and not working.is_partial:
             self.warm = working
             if last and last.pin != working.pin:
                 committed_at = max(target.committed_at for target in working.targets)
                 context.emit(Count(self.key, "commit_to_warm", max(context.now - committed_at, 0)))
-        elif last and not (self.verdict.keeps_fallback and all(t.proof for t in last.tallies)):
+        elif last and not (
+            self.verdict.keeps_fallback and all(t.proof for t in last.planned_tallies)
+        ):
             self.warm = None
-        if working and working is self.warm:
+        if working and (working is self.warm or is_done):
             self.takeovers, self.start_at = 0, None

@@ -20,6 +20,8 @@ class Mounted(NamedTuple):
     blind: str | None  # why it gives no evidence, if it gives none
     sweeps: bool = False  # it evicts some time after it has filled, so too late for a check
     warning: str | None = None
+    keeps: bool = False  # it can be told which blocks not to evict
+    advice: str | None = None  # what helps a partial table, if it cannot
 
 
 class Unmounted(NamedTuple):
@@ -82,6 +84,8 @@ class Outline(NamedTuple):
     unreachable: PrefetchError | None = None
     valid_seconds: float | None = None
     interim: bool = False  # only what the planner must read to go on, such as a filter's columns
+    steps: tuple[int, ...] = ()  # for a partial selection: after how many wants it may be cut
+    narrow_steps: int = 0
 
 
 class Planned(NamedTuple):
@@ -125,11 +129,15 @@ class Sensed(NamedTuple):
     sign: object  # differs from the last one if the cache has evicted anything since
 
 
+class Kept(NamedTuple):
+    call: int
+
+
 class Failed(NamedTuple):
     call: int
     error: PrefetchError | None  # None if it was cancelled
 
 
 Progress = Expected | Found | Asked
-Result = Discovered | Looked | Planned | Checked | Fetched | Sensed | Failed
+Result = Discovered | Looked | Planned | Checked | Fetched | Sensed | Kept | Failed
 Event = Setup | Wait | Forget | Mounted | Unmounted | Changed | Silent | Progress | Result

@@ -16,6 +16,7 @@ from .commands import Command
 from .context import Context
 from .demands import Demand
 from .events import Event, Failed
+from .keeping import Keeping
 from .planning import MOST_PLANS, Planning
 from .requests import Answer, Count, Forget, Key, Setup, Wait
 from .residency import Cache
@@ -34,6 +35,7 @@ class Core:
         self.caches: dict[int, Cache] = {}
         self._roster = Roster(context)
         self._admissions = Admissions(context)
+        self._keeping = Keeping(context)
         self._planning = Planning(context, self.caches)
         self._schedule = Schedule(context, self.caches)
         self._waiters: dict[int, Waiter] = {}
@@ -123,6 +125,8 @@ class Core:
         elif event.call in self._schedule.evidence.senses:
             assert isinstance(event, events.Sensed | Failed)
             self._schedule.evidence.sensed(event)
+        elif event.call in self._keeping.calls:
+            self._keeping.finish(event.call)
         elif event.call in self._schedule.calls:
             assert isinstance(event, events.Checked | events.Fetched | Failed)
             self._schedule.finish(event)
@@ -174,6 +178,7 @@ class Core:
         targets = roster.collect(o.version for w in waiters for o in w.outcomes.values())
         for table in roster.tables.values():
             table.refresh_if_due(context)
+        self._keeping.run(demands, list(self.caches.values()))
         set_terms(context, demands, targets, self._stalled())
         for target in targets:
             target.notice_loss(context)
@@ -209,6 +214,7 @@ class Core:
         lookers = (self._lookers.get(call) for call in calls)
         paths |= {looker.path for looker in lookers if isinstance(looker, Table)}
         caches = {self._schedule.evidence.senses.get(call) for call in calls}
+        caches |= {self._keeping.calls.get(call) for call in calls}
         return {
             demand
             for demand in self._roster.demands.values()

@@ -90,13 +90,19 @@ class Planning:
         stamp = context.stamp()
         for want in event.wants:
             tally.add(want, self._caches[want.cache], stamp)
-        if target.is_planned and tally.items.keys() <= old.items.keys():
-            tally.proof = old.proof
-        elif target.outline:
-            target.warm_since = None  # it has grown, and lost nothing
-        old.release()
-        target.tally, target.outline, target.planned = tally, event.outline, event.call
+        before, is_planned = target.outline, target.is_planned
+        target.outline, target.planned = event.outline, event.call
         target.expires_at = context.now + (event.outline.valid_seconds or inf)
+        same_steps = is_planned and before and before.steps == event.outline.steps
+        if same_steps and list(tally.items) == list(target.planned_tally.items):
+            tally.release()  # so nothing need be admitted, or kept, anew
+            return
+        if is_planned and tally.items.keys() <= old.items.keys():
+            tally.proof = old.proof
+        elif before:
+            target.warm_since = None  # it has grown, and lost nothing
+        target.release()
+        target.tally, target.settled = tally, 0
         refused = target.series.refused
         if refused and tally.cache_bytes >= refused[0] and target.failure is None:
             target.failure = refused[1]  # or every commit would fetch it all again

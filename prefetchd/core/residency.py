@@ -27,6 +27,7 @@ class Cache:
     records: dict[tuple[str, int, int], Record] = field(default_factory=dict)
     wanted_bytes: int = 0  # what all records together would take up
     evicted: int = 0  # the stamp of the last sign of eviction; older evidence has expired
+    is_rekeeping: bool = False  # it has yet to learn what to keep, so reads wait
 
 
 @dataclass(slots=True, eq=False)
@@ -141,6 +142,10 @@ class Tally:
     def evicted(self) -> int:
         return max([cache.evicted for cache in self.caches], default=0)
 
+    @property
+    def is_rekeeping(self) -> bool:
+        return any(cache.is_rekeeping for cache in self.caches)
+
     def add(self, want: Want, cache: Cache, stamp: int) -> Item:
         item = _item(want, cache, stamp)
         if item not in self.items:
@@ -166,9 +171,11 @@ class Tally:
 
     def forget_reads(self, unless_in: Container[Tally] = ()) -> None:
         for item in self.items:
-            sharing = (tally for other in item.record.items for tally in other.tallies)
-            if item.record.read and not any(tally in unless_in for tally in sharing):
-                item.mark_lost(item.record.read)
+            if item.record.read:
+                others = (o for o in item.record.items if any(t in unless_in for t in o.tallies))
+                item.mark_lost(
+                    subtract(item.record.read, merge(s for o in others for s in o.want.cover))
+                )
 
 
 def _identity(want: Want) -> tuple[str, int, int]:

@@ -58,7 +58,8 @@ class Roster:
         for place, (name, finder) in enumerate(self.finders.items()):
             pins = [key for key in held if key.name == name]
             paths = dict.fromkeys([*finder.paths, *(key.path for key in pins)])
-            orders = {path: (-finder.policy.priority, place, at) for at, path in enumerate(paths)}
+            level = -finder.policy.priority, finder.policy.selection.partial
+            orders = {path: (*level, place, at) for at, path in enumerate(paths)}
             ranks |= {key: (*orders[key.path], 0) for key in pins}
             ranks |= {Key(name, path): (*orders[path], 1) for path in finder.paths}
         return ranks
@@ -108,7 +109,7 @@ class Roster:
     def unmount(self, cache: Cache) -> None:
         """The tables that were seen or read through `cache` start again from nothing."""
         for table in self.tables.values():
-            touched = (c for t in table.targets.values() for c in (t.home, *t.tally.caches))
+            touched = (c for t in table.targets.values() for c in (t.home, *t.planned_tally.caches))
             if cache in touched or not table.targets:
                 table.found = {}
                 self._drop(table, list(table.targets))
@@ -121,4 +122,4 @@ class Roster:
         for key in keys:
             target = table.targets.pop(key)
             target.terms = target.tally.proof = None
-            target.tally.release()
+            target.release()

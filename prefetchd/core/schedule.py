@@ -44,7 +44,9 @@ class Schedule:
     def set_targets(self, targets: Sequence[Target]) -> None:
         """`targets` are all that have terms."""
         context, evidence = self._context, self.evidence
-        running = [target for target in targets if not target.is_halted(context)]
+        running = [
+            target for target in targets if not (target.is_halted(context) or target.is_settled)
+        ]
         busy = (t for t in running if evidence.is_due(t) or not t.tally.is_read)
         self._turns = {target: self._turns.get(target, 0) for target in busy}
         evidence.keep_only([t for t in self._turns if t.terms and t.terms.may_check])
@@ -100,10 +102,12 @@ class Schedule:
         terms, last = target.terms, target.refetching
         if not (terms and terms.may_fetch) or target in self.evidence.rounds:
             return False
+        if target.tally.is_rekeeping:  # what it lets go may be the only room
+            return False
         return bool(terms.asked and not last.rounds) or self._context.reached(last.not_before)
 
     def _check(self, target: Target) -> bool:
-        if len(self._checks) >= CHECKS_AT_ONCE:
+        if len(self._checks) >= CHECKS_AT_ONCE or target.tally.is_rekeeping:
             return False
         if found := self.evidence.next_check(target, _FILES_A_CHECK):
             self._look_for(target, *found)

@@ -1,5 +1,7 @@
 """A demand's status, computed from the residency whenever it is asked for, and never stored."""
 
+from collections.abc import Iterator
+
 from ..errors import MountError, NotYetError, OverBudgetError, StalledError
 from ..model import TableStatus
 from ..settings.units import format_duration, format_size
@@ -22,29 +24,46 @@ def status_of(context: Context, demand: Demand) -> TableStatus:
         return status._replace(state=latest.state, error=latest.error)
     if working is None:
         return status
-    if demand.verdict.shortfall:
+    if demand.verdict.is_refused:
         return status._replace(state="over_budget", error=over_budget(demand, working))
     for target in working.targets:
         if (failure := target.failure) and target.progressed < failure.stamp:
             return status._replace(state=failure.state, error=failure.error)
-    if working.is_warm and not demand.is_behind:
+    if working.is_done and not demand.is_behind:
         demand.speed.reset()
         return warm_status(demand, working, as_of_now=True)
-    rate, left = demand.speed.read(context.now, status.done_bytes, status.planned_bytes)
+    rate, left = demand.speed.read(context.now, status.done_bytes, status.admitted_bytes)
     return status._replace(bytes_per_second=rate, seconds_left=left)
 
 
 def warm_status(demand: Demand, version: Version, as_of_now: bool) -> TableStatus:
     """Not `as_of_now`, it is as of the proof, which is what a caller who waited for that gets."""
     missing = [target.missing_bytes for target in version.targets]
+    status = _described(demand, version)._replace(
+        missing_bytes=None if None in missing else sum(filter(None, missing))
+    )
+    if version.is_partial:
+        warnings = (*status.warnings, *_of_a_part(version, status))
+        return status._replace(
+            state="partial", warnings=warnings, why_unverified="only a part of it fits"
+        )
     doubt = _doubt(version, as_of_now)
-    return _described(demand, version)._replace(
+    return status._replace(
         state="warm",
         warm_version=version.pin.version,
         verified=doubt is None,
         why_unverified=doubt,
-        missing_bytes=None if None in missing else sum(filter(None, missing)),
     )
+
+
+def _of_a_part(version: Version, status: TableStatus) -> Iterator[str]:
+    admitted, planned, facts = status.admitted_bytes, status.planned_bytes, version.plan.home.facts
+    share = (
+        f"{100 * admitted // max(planned, 1)}% ({format_size(admitted)} of {format_size(planned)})"
+    )
+    yield f"{status.path} is partial: {share} fits the budget, and the store serves the rest"
+    if facts.advice and not facts.keeps:
+        yield f"this cache cannot keep that part, so a job's misses may evict it; {facts.advice}"
 
 
 def _described(demand: Demand, version: Version) -> TableStatus:
@@ -56,13 +75,14 @@ def _described(demand: Demand, version: Version) -> TableStatus:
         state="warming",
         target_version=version.pin.version,
         warm_version=demand.warm.pin.version if demand.warm else None,
-        planned_bytes=sum(tally.planned_bytes for tally in tallies),
+        planned_bytes=sum(tally.planned_bytes for tally in version.planned_tallies),
+        admitted_bytes=0 if demand.verdict.is_refused else sum(t.planned_bytes for t in tallies),
         done_bytes=sum(tally.done_bytes for tally in tallies),
         warnings=(*(outline.warnings if outline else ()), *filter(None, [of_cache])),
         branch=version.pin.branch,
         share=outline.share if outline else None,
         cache_bytes=sum(tally.cache_bytes for tally in tallies) if outline else 0,
-        shortfall_bytes=demand.verdict.shortfall,
+        shortfall_bytes=demand.verdict.lack,
     )
 
 
@@ -85,12 +105,17 @@ def _doubt(version: Version, as_of_now: bool) -> str | None:
 
 
 def over_budget(demand: Demand, version: Version) -> OverBudgetError:
-    size, path = sum(tally.cache_bytes for tally in version.tallies), demand.key.path
+    size, path = sum(tally.cache_bytes for tally in version.planned_tallies), demand.key.path
+    part = (
+        ""
+        if demand.policy.selection.partial
+        else ", or warm what fits with --partial (partial = true)"
+    )
     need = "needs" if version.plan.is_planned else "needs at least"
     return OverBudgetError(
         f"{path} {need} {format_size(size)} of cache, which is "
-        f"{format_size(demand.verdict.shortfall)} more than the budget of "
-        f"{format_size(demand.verdict.budget)} has room for; raise the budget or select less",
+        f"{format_size(demand.verdict.lack)} more than the budget of "
+        f"{format_size(demand.verdict.budget)} has room for; raise the budget or select less{part}",
         path,
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import islice
 from math import inf
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from .retries import Failure, judge
 
 _MOST_ROUNDS = 16
 _FRUITLESS_ROUNDS = 3
+_YIELDING_ROUNDS = 2
 _FIRST_REWARM_DELAY = 2.0
 _STABLE_SECONDS = 60.0
 
@@ -70,7 +72,8 @@ class Target:
     home: Cache
     committed_at: float
     tally: Tally = field(default_factory=Tally)  # grows while the first plan is made
-    outline: Outline | None = None  # None until then
+    whole: Tally | None = None  # all of the plan, while `tally` is only the admitted part of it
+    outline: Outline | None = None  # None until the first plan is made
     planned: int = 0  # the call that made the plan
     expires_at: float = -inf  # when to plan it again
     expected: int | None = None  # the most that the first plan can come to
@@ -82,14 +85,55 @@ class Target:
     refetching: Refetching = Refetching()  # noqa: RUF009 (a tuple)
     warm_since: float | None = None  # until a loss has been taken note of
     relapses: int = 0  # how often in a row it was lost soon after it was warm
+    settled: int = 0  # the stamp at which it stopped contending for a part that is being evicted
 
     @property
     def is_planned(self) -> bool:
         return self.outline is not None and not self.outline.interim
 
     @property
-    def is_warm(self) -> bool:
-        return self.is_planned and self.tally.proof is not None and self.failure is None
+    def planned_tally(self) -> Tally:
+        return self.whole or self.tally
+
+    @property
+    def is_settled(self) -> bool:
+        """Until a new wait, or the next refresh."""
+        terms = self.terms
+        return self.settled > (max(terms.asked, terms.renew, 0) if terms else 0)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether all that is admitted of it has been warmed."""
+        proven = self.tally.proof is not None or self.is_settled
+        return self.is_planned and proven and self.failure is None
+
+    @property
+    def _yields(self) -> bool:
+        """Where a part cannot be kept, a job's misses evict it as fast as it is fetched."""
+        return self.whole is not None and not all(cache.facts.keeps for cache in self.tally.caches)
+
+    def admit(self, steps: int | None, stamp: int) -> None:
+        """Narrows the work to the first steps of the plan, or with None widens it to all."""
+        old, whole = self.tally, self.planned_tally
+        count = len(whole.items)
+        if steps is not None and self.outline:
+            count = (0, *self.outline.steps)[steps]
+        if count == len(old.items):
+            return
+        self.tally, self.whole = (whole, None) if count == len(whole.items) else (Tally(), whole)
+        for item in islice(whole.items, count) if self.whole else ():
+            self.tally.add(item.want, item.cache, stamp)
+        if count < len(old.items):
+            self.tally.proof, old.proof = old.proof, None
+        else:
+            self.warm_since, self.settled = None, 0  # it has grown, and lost nothing
+        if old is not whole:
+            old.release()
+
+    def release(self) -> None:
+        self.tally.release()
+        self.planned_tally.release()
+        self.whole = None
 
     def needs_plan(self, now: float) -> bool:
         """A window that moves, or a plan with gaps, may have changed for whoever asks next."""
@@ -142,7 +186,7 @@ class Target:
         if self.outline.unreachable:
             self.fail(context, self.outline.unreachable, context.stamp())
             return
-        self.failure = None
+        self.failure, self.settled = None, 0
         if self.is_planned and self.warm_since is None:
             self.warm_since, self.series.was_warm, self.series.refused = context.now, True, None
 
@@ -151,6 +195,10 @@ class Target:
         if self.warm_since is None or self.tally.proof is not None:
             return
         lasted, self.warm_since = context.now - self.warm_since, None
+        if self._yields:
+            if not (self.terms and self.terms.asked):
+                self._settle(context)
+            return
         if lasted > max(_STABLE_SECONDS, _FIRST_REWARM_DELAY * 2.0 ** min(self.relapses, 32)):
             self.relapses = 0
         delay = self._relapse(context)
@@ -165,6 +213,9 @@ class Target:
         """A round of checks after a fetch has found blocks missing."""
         last, size = self.refetching, self.tally.unread_bytes
         rounds, fruitless = last.rounds + 1, last.fruitless + 1 if size > 0.9 * last.least else 0
+        if self._yields and rounds >= _YIELDING_ROUNDS:
+            self._settle(context)
+            return
         # Blocks are dropped when they arrive faster than the cache's disk takes them.
         pause = 0.05 * (4 ** min(fruitless, 2) - 1)
         least, missed = min(size, last.least), last.missed + size
@@ -181,6 +232,10 @@ class Target:
             path,
         )
         self.fail(context, error, context.stamp())
+
+    def _settle(self, context: Context) -> None:
+        self.settled, self.refetching, self.failure = context.stamp(), Refetching(), None
+        context.changed = True
 
     def _relapse(self, context: Context) -> float:
         tries, self.relapses = self.relapses, self.relapses + 1

@@ -27,31 +27,43 @@ class Admissions:
         if anew := basis != self._basis:
             self._basis, self._verdicts = basis, admit(bids, caches)
         for demand, verdict in zip(demands, self._verdicts, strict=True):
-            if verdict.shortfall and not demand.verdict.shortfall:
+            if verdict.is_refused and not demand.verdict.is_refused:
                 self._context.emit(Count(demand.key, "error", 1, "over_budget"))
             demand.verdict = verdict
+        _cut(demands, self._context)
+        for demand in demands:
             demand.note_warmth(self._context)
         if anew:
             _forget_what_has_no_room(demands)
 
 
+def _cut(demands: Sequence[Demand], context: Context) -> None:
+    """Of demands that share a plan, the last has the most: it gets the others' for nothing."""
+    cuts = {
+        d.working.plan: d.verdict.steps for d in demands if d.working and not d.verdict.is_refused
+    }
+    for target, steps in cuts.items():
+        target.admit(steps, context.stamp())
+
+
 def _forget_what_has_no_room(demands: Sequence[Demand]) -> None:
     """Other plans will push it out, and a mount without evidence would never tell."""
-    refused = [d.working for d in demands if d.working and d.verdict.shortfall]
+    refused = [d.working for d in demands if d.working and d.verdict.lack]
     if not refused:
         return
     kept = {
         tally
         for demand in demands
         for version in demand.versions()
-        if version is demand.warm or not demand.verdict.shortfall
+        if version is demand.warm or not demand.verdict.is_refused
         for tally in version.tallies
     }
     for version in refused:
         for target in version.targets:
             if target.tally not in kept:
                 target.warm_since = None
-                target.tally.forget_reads(unless_in=kept)
+            if target.planned_tally not in kept:
+                target.planned_tally.forget_reads(unless_in=kept)
 
 
 def set_terms(
@@ -69,7 +81,7 @@ def set_terms(
         started = demand.start_at is None or context.reached(demand.start_at)
         if working:
             has_turn = not any(_holds_up(context, other, demand) for other in ahead)
-            admitted = not verdict.shortfall and (bool(working.plan.outline) or verdict.reserved)
+            admitted = not verdict.is_refused and (bool(working.plan.outline) or verdict.reserved)
             terms = Terms(
                 demand.key,
                 demand.policy.priority,
@@ -80,7 +92,7 @@ def set_terms(
                 may_fetch=admitted and started and has_turn,
             )
             _grant(working.targets, terms)
-            if demand.warm and (verdict.shortfall or working.failure):
+            if demand.warm and (verdict.lack or working.failure):
                 # It is reported in the meantime, so a loss must show. It is not read again.
                 _grant(demand.warm.targets, Terms(*terms[:2], 0, UNUSED, False, True, False))
         if not demand.has_news and demand not in stalled:

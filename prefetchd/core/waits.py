@@ -16,6 +16,7 @@ from .requests import Answer, Key, Pin, Wait
 from .retries import Failure
 from .status import over_budget, warm_status
 from .tables import Finder
+from .targets import Target
 
 
 class _Outcome(NamedTuple):
@@ -77,7 +78,7 @@ class Waiter:
         for key in self.keys:
             kept = earlier.get(key)
             if kept and (
-                kept.version.plan.series is not demands[key].series or not kept.version.is_warm
+                kept.version.plan.series is not demands[key].series or not kept.version.is_done
             ):
                 kept = None
             if outcome := kept or self._outcome(context, demands[key]):
@@ -103,6 +104,13 @@ class Waiter:
         context.changed = True
         return True
 
+    def _ended(self, target: Target) -> int:
+        """The stamp at which it was found warm for this caller, or 0."""
+        proof = target.tally.proof
+        if proof and proof.since >= self.began:
+            return proof.ended
+        return target.settled if target.settled > self.began else 0
+
     def _outcome(self, context: Context, demand: Demand) -> _Outcome | None:
         table, latest, version = demand.table, demand.latest, demand.working
         if table.fresh < self.began:
@@ -111,15 +119,15 @@ class Waiter:
             raise latest.error
         if not isinstance(latest, Sighting) or version is None or version.seen < self.began:
             return None
-        if demand.verdict.shortfall:
+        if demand.verdict.is_refused:
             raise over_budget(demand, version)
         failure = version.failure
         if failure and (failure.stamp < self.began or not failure.final):
             return None
-        proofs = [t.proof for t in version.tallies if t.proof and t.proof.since >= self.began]
-        if not failure and not (version.is_warm and len(proofs) == len(version.targets)):
+        ends = [self._ended(target) for target in version.targets]
+        if not failure and not (version.is_done and all(ends)):
             return None
-        ended = failure.stamp if failure else max(proof.ended for proof in proofs)
+        ended = failure.stamp if failure else max(ends)
         if table.looked < ended:
             table.look_after = max(table.look_after, ended)
             return None

@@ -120,7 +120,7 @@ class Fleet:
             stalled = isinstance(error, StalledError)
             return status._replace(state="stalled" if stalled else "failed", error=error)
         status = supervisor.statuses.get(key, status) if supervisor else status
-        pausable = self.paused and status.state in ("warm", "warming")
+        pausable = self.paused and status.state in ("warm", "partial", "warming")
         return status._replace(state="paused", seconds_left=None) if pausable else status
 
     async def wait(

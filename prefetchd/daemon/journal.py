@@ -38,7 +38,7 @@ class Journal:
         for warning in status.warnings:
             if warning not in said.warnings:
                 log.warning("%s: %s", key, warning)
-        news = (status.state, status.error.kind if status.error else status.warm_version)
+        news = (status.state, status.error.kind if status.error else status.version)
         doubts = news == said.news and said.verified and not status.verified
         if doubts and time.monotonic() < said.doubted_at + _DOUBT_SECONDS:
             self._said[key] = said
@@ -50,6 +50,6 @@ class Journal:
             log.log(level, "%s state=%s: %s", key, status.state, status.error)
         elif news != said.news or status.verified != said.verified:
             size, verified = format_size(status.planned_bytes), str(status.verified).lower()
-            details = f'version={status.warm_version} planned="{size}" verified={verified}'
+            details = f'version={status.version} planned="{size}" verified={verified}'
             why = f": {status.why_unverified}" if status.why_unverified else ""
             log.info("%s state=%s %s%s", key, status.state, details, why)

@@ -115,7 +115,7 @@ class Requests:
             if selection.tag and statuses[0].target_version is None:
                 raise NotYetError(f'the tag "{selection.tag}" is not seen yet; use wait --hold')
             branch = statuses[0].branch if selection.tag else selection.branch
-            tables.append(statuses[0]._replace(warm_version=version, branch=branch))
+            tables.append(statuses[0]._replace(state="warm", warm_version=version, branch=branch))
         holds = self._new_holds(request, _required(request, "id", str), caller, tables)
         self._add(holds)
         return {"holds": [hold.to_json() for hold in holds]}
@@ -131,7 +131,7 @@ class Requests:
                 caller.uid,
                 table.name,
                 table.path,
-                table.warm_version or 0,
+                table.version or 0,
                 table.branch,
                 expires,
             )

@@ -12,6 +12,9 @@ from .pool import Pool
 from .profiles import Profile, profile_for
 from .slots import Slots
 
+# Caches evict before they are quite full, and the trainer reads other things too.
+_SHARE_OF_CACHE = 0.9
+
 
 @dataclass(slots=True, eq=False)
 class Mount:
@@ -28,6 +31,14 @@ class Mount:
         self.limits = limits
         self.slots.count = self.pool.size = limits.concurrency or self.profile.concurrency
 
+    def budgets(self) -> tuple[tuple[str, int], ...]:
+        """Each that its blocks count against: a name, and bytes."""
+        given, size = self.limits.budget, self.profile.capacity
+        budgets = [] if given is None else [(self.configured_as or "", given)]
+        if size is not None:
+            budgets.append((self.entry.device, size if budgets else int(size * _SHARE_OF_CACHE)))
+        return tuple(budgets)
+
 
 class Mounts:
     def __init__(self) -> None:
@@ -35,13 +46,13 @@ class Mounts:
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._known: dict[tuple[MountEntry, str | None], Mount] = {}
-        self._limits: Mapping[str, Limits] = {}
+        self.limits: Mapping[str, Limits] = {}
         self._private_slot = False
 
     def configure(self, limits: Mapping[str, Limits], private_slot: bool = False) -> None:
         """`limits` is by directory. Other mounts get their kind's defaults."""
         with self._lock:
-            self._limits, self._private_slot = limits, private_slot
+            self.limits, self._private_slot = limits, private_slot
             for key, mount in list(self._known.items()):
                 new = limits.get(mount.configured_as or "", Limits())
                 reassigned = self._table.innermost(mount.configured_as or mount.entry.point, limits)
@@ -69,14 +80,14 @@ class Mounts:
         return self._table.holding(real_path)
 
     def configured(self, real_path: str) -> str | None:
-        return self._table.innermost(real_path, self._limits)
+        return self._table.innermost(real_path, self.limits)
 
     def holding(self, real_path: str) -> Mount:
         self.refresh()
         key = entry, configured_as = self.entry(real_path), self.configured(real_path)
         if mount := self._known.get(key):
             return mount
-        limits = self._limits.get(configured_as or "", Limits())
+        limits = self.limits.get(configured_as or "", Limits())
         try:
             profile = profile_for(entry, limits)  # asks the mount, so outside the lock
         except OSError as error:
@@ -86,5 +97,5 @@ class Mounts:
                 raise MountError(f"{entry.point} was unmounted while it was read", entry.point)
             slots, pool = Slots(entry.device, 0, self._private_slot), Pool("reader", 0)
             mount = Mount(next(self._ids), entry, configured_as, limits, profile, slots, pool)
-            mount.set_limits(self._limits.get(configured_as or "", limits))
+            mount.set_limits(self.limits.get(configured_as or "", limits))
             return self._known.setdefault(key, mount)

@@ -129,10 +129,13 @@ class Fetches:
 
     async def _run(self, node: Node, blocks: list[Block], claim: Claim) -> None:
         def store(data: memoryview) -> dict[Block, bytes]:
-            parts = ((block, data[at * size : (at + 1) * size]) for at, block in enumerate(blocks))
-            return {
-                block: bytes(own) for block, own in parts if not self._store.put(block, own, claim)
-            }
+            unstored, is_tight = {}, self._store.used + _SPARE_BYTES > self._store.capacity
+            for at, block in enumerate(blocks):
+                stored = self._store.put(block, own := data[at * size : (at + 1) * size], claim)
+                # In the little room that kept blocks leave, read-ahead evicts itself unread.
+                if not stored or (claim is Claim.SEQUENTIAL and is_tight):
+                    unstored[block] = bytes(own)
+            return unstored
 
         fetch, size = self.under_way[blocks[0]], self._size
         start = number_of(blocks[0]) * size

@@ -53,7 +53,12 @@ class Keepers:
         keeper = self._keeping.join()
         self._connected += 1
         with contextlib.suppress(
-            trio.BrokenResourceError, ValueError, TypeError, AttributeError, RecursionError
+            trio.BrokenResourceError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
         ):
             await self._converse(stream, keeper)
         await stream.aclose()

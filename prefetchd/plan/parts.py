@@ -19,6 +19,8 @@ class Part(NamedTuple):
     warning: str | None = None
     complete: bool = True
     unreachable: PrefetchError | None = None
+    # For a partial selection: a column's id, or None for metadata, with bytes that belong to it.
+    owned: tuple[tuple[int | None, FilePlan], ...] = ()
 
 
 def sized_file(source: Source, path: str, size: int) -> File:

@@ -166,9 +166,12 @@ SELECTION = {
     ),
     "epoch": Option(_from_environment(integer(0)), "N", "the shuffling sampler's epoch (0)"),
     "where": Option(text, "SQL", "only what a scan with this filter reads"),
-    "newest": Option(quantity(parse_size, "1B"), "SIZE", "only the newest fragments that fit"),
+    "newest": Option(
+        quantity(parse_size, "1B"), "SIZE", "only the newest fragments, up to this size"
+    ),
     "since": Option(_bound, "TIME", "time-series tables: from this time, or age such as 7d"),
     "until": Option(_bound, "TIME", "time-series tables: up to this time or age"),
+    "partial": Option(_switch, None, "if the plan is over budget, warm as much of it as fits"),
 }
 
 LIMITS = {

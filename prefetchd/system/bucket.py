@@ -73,6 +73,8 @@ def _fault(error: Exception) -> StoreFault:
         return StoreFault("the store says that it is in another region; set AWS_REGION", 301)
     if "BadScheme" in text:
         return StoreFault("its endpoint is plain HTTP; set AWS_ALLOW_HTTP=true to allow that", 400)
+    if "builder error" in text:
+        return StoreFault("no HTTP client can be made; is ca-certificates installed?", 400)
     cause = re.sub(r"\w+://\S+( in \S+)?", "", text.partition("\n")[0]).rpartition(" - ")[2]
     cause += "".join(f" ({reason})" for reason in re.findall(r'message: "([^"]+)"', text)[-1:])
     if re.search(r"169\.254\.|metadata\.google", text):

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from ..core import commands
-from ..core.events import Changed, Event, Failed, Mounted, Sensed, Silent, Unmounted
+from ..core.events import Changed, Event, Failed, Kept, Mounted, Sensed, Silent, Unmounted
 from ..core.planning import MOST_PLANS
 from ..core.requests import Setup
 from ..errors import MountError, PrefetchError
@@ -25,21 +25,17 @@ if TYPE_CHECKING:
     from ..watch.hints import Hints
 
 C = TypeVar("C", bound=commands.Call)
-# Caches evict before they are quite full, and the trainer reads other things too.
-_SHARE_OF_CACHE = 0.9
 
 
 def _facts(mount: Mount) -> Mounted:
     profile, given, size = mount.profile, mount.limits.budget, mount.profile.capacity
-    budgets = [] if given is None else [(mount.configured_as or "", given)]
     warning = None
-    if size is not None:
-        budgets.append((mount.entry.device, size if budgets else int(size * _SHARE_OF_CACHE)))
-        if given is not None and given > size:
-            what = f"the cache of {mount.entry.point} can keep only {format_size(size)}"
-            warning = f"{what}, so that is its budget, and not {format_size(given)}"
-    limits = mount.slots.count, mount.limits.rate, tuple(budgets), profile.lag_seconds
-    return Mounted(mount.id, *limits, profile.blindness(), profile.sweeps, warning)
+    if given is not None and size is not None and given > size:
+        what = f"the cache of {mount.entry.point} can keep only {format_size(size)}"
+        warning = f"{what}, so that is its budget, and not {format_size(given)}"
+    limits = mount.slots.count, mount.limits.rate, mount.budgets(), profile.lag_seconds
+    habits = profile.sweeps, warning, profile.keeps, profile.advice_for_partial
+    return Mounted(mount.id, *limits, profile.blindness(), *habits)
 
 
 class Hands:
@@ -104,6 +100,9 @@ class Hands:
                 self._start(
                     self._checkers, partial(self._sense, self._mounted[command.cache][0]), command
                 )
+            case commands.Keep():
+                keep = partial(self._keep, self._mounted[command.cache][0])
+                self._start(self._checkers, keep, command)
             case commands.Permit():
                 self._reading.permit(command.ticket)
             case commands.Cancel():
@@ -155,6 +154,11 @@ class Hands:
         if (mounted := self._mounted.get(want.cache)) is None:
             raise MountError(f"{want.file.path}: its filesystem was unmounted", want.file.path)
         return mounted[0]
+
+    def _keep(self, mount: Mount, call: Call, command: commands.Keep) -> Kept:
+        with blaming(mount.entry.point):
+            mount.profile.keep(command.wants)
+        return Kept(call.id)
 
     def _sense(self, mount: Mount, call: Call, command: commands.Sense) -> Sensed:
         with blaming(mount.entry.point):

@@ -14,6 +14,7 @@ from ..io.reader import Reader
 from ..model import File, FilePlan, Selection, Want
 from ..ranges import Ranges, merge, subtract, total
 from .reading import Reading, blaming
+from .steps import stepped
 
 _FILES_A_REPORT = 256
 _REPORT_SECONDS = 0.002  # files that take longer each are reported one by one
@@ -77,6 +78,11 @@ class PlanMaker(Reader):
         outline = Outline(
             plan.warnings, plan.share, plan.complete, plan.unreachable, plan.valid_seconds
         )
+        if plan.steps.files:
+            wants, ends = stepped(
+                plan.steps, lambda own: want_of(self.mount_of(own.file.real_path), own)
+            )
+            outline = outline._replace(steps=ends, narrow_steps=plan.steps.narrow)
         return Planned(call.id, wants, outline)
 
     def expect(self, size: int) -> None:

@@ -1,5 +1,6 @@
 """The one-off questions that a worker answers: `plan`, `check` and `doctor`."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..errors import NotYetError, PrefetchError
@@ -7,9 +8,11 @@ from ..formats import Planner, TableWatcher, discover
 from ..io.mounts import Mounts
 from ..io.pool import Call
 from ..io.reader import Reader
-from ..model import Plan, Policy
+from ..model import FilePlan, Limits, Plan, Policy
+from ..ranges import align, total
 from ..settings.urls import is_url
 from ..system.source import Source
+from .planning import want_of
 
 
 def _source(mounts: Mounts, path: str, call: Call) -> Source:
@@ -37,8 +40,31 @@ def plan(mounts: Mounts, policy: Policy, call: Call) -> list[Plan]:
     plans = []
     for path, reader in _tables(mounts, policy, call):
         snapshot = TableWatcher(reader, path).find(policy.selection.reference)
-        plans.append(Planner(reader, path, policy.selection).plan(snapshot))
+        found = Planner(reader, path, replace(policy.selection, partial=False)).plan(snapshot)
+        plans.append(
+            _on_its_mount(reader, found)
+            if isinstance(reader, Reader)
+            else _if_mounted(mounts, found)
+        )
     return plans
+
+
+def _on_its_mount(reader: Reader, plan: Plan) -> Plan:
+    sizes: list[int] = []
+
+    def measure(own: FilePlan) -> None:
+        sizes.append(total(want_of(reader.mount_of(own.file.real_path), own).footprint))
+
+    reader.each(measure, plan.files, lambda own: own.file.real_path)
+    budgets = (size for _, size in reader.place(plan.table)[1].budgets())
+    return replace(plan, cache_bytes=sum(sizes), budget_bytes=min(budgets, default=None))
+
+
+def _if_mounted(mounts: Mounts, plan: Plan) -> Plan:
+    """On a built-in mount of its bucket."""
+    limits = mounts.limits.get("/", Limits())
+    blocks = (align(own.ranges, limits.block_size or 1 << 20, own.size) for own in plan.files)
+    return replace(plan, cache_bytes=sum(map(total, blocks)), budget_bytes=limits.budget)
 
 
 def check(mounts: Mounts, policy: Policy, call: Call) -> list[dict[str, Any]]:

@@ -6,8 +6,12 @@ from prefetchd.core.commands import Call, Fetch, Sense
 
 from .world import BLOCK, CONCURRENCY, World
 
-NAMES = ["a", "a-half", "b", "c"]  # the first letter is the table
+NAMES = ["a", "a-half", "b", "c", "d", "a-part"]  # the first letter is the table
 NOTICE_SECONDS = 2.5  # a loss shows at the next reading of the sign of eviction
+
+
+def in_order(block):
+    return int(block[0].path.rpartition("/")[2]), block[1]
 
 
 class Judge:
@@ -36,6 +40,12 @@ class Judge:
             assert not status.verified or (status.state == "warm" and not world.blind)
             for block in blocks - world.cache.keys() if status.verified else ():
                 assert world.now - world.lost_at[block] < NOTICE_SECONDS, "verified while absent"
+            if status.state == "partial":
+                assert status.admitted_bytes < status.planned_bytes
+                assert status.name in ("d", "a-part")
+                assert status.warm_version != status.target_version
+                plan = sorted(world.blocks(status.name, status.target_version), key=in_order)
+                warm |= set(plan[: status.admitted_bytes // BLOCK])
             assert 0 <= status.done_bytes <= status.planned_bytes
         assert len(warm) * BLOCK <= (world.setup.limits.budget or 1e9), "over budget"
         fetches = [c for c in world.under_way.values() if isinstance(c, Fetch)]
@@ -45,7 +55,7 @@ class Judge:
             if command is world.answers.get(getattr(command, "id", None)) and command.value:
                 (status,) = command.value
                 assert not status.verified or status.warm_version in self.whole[command.id]
-                assert world.waits[command.id].version in (None, status.warm_version)
+                assert world.waits[command.id].version in (None, status.version)
         self.seen = len(world.history)
 
 
@@ -68,6 +78,7 @@ def act(world):
         lambda: world.configure(jitter=pick.choice([0, 3])): 1,
         lambda: setattr(world, "failing", pick.choice([0, 0, 0.3])): 1,
         lambda: setattr(world, "dropping", pick.choice([0, 0, 0.3])): 1,
+        lambda: world.scan(pick.randint(1, 30)): 1,
         world.remount: 0.5,
     }
     pick.choices(list(actions), list(actions.values()))[0]()
@@ -75,12 +86,15 @@ def act(world):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_the_promises_hold_in_any_history(seed):
-    world = World(seed, capacity=40 if seed % 3 == 1 else None, blind=seed % 10 == 9)
-    for table in "abc":
+    world = World(
+        seed, capacity=40 if seed % 3 == 1 else None, blind=seed % 10 == 9, keeps=seed % 2 == 0
+    )
+    for table in "abcd":
         world.commit(table, 2, 3)
     world.watch("a", "b")
     world.watch("a-half", columns=("x",))
     world.watch("c", priority=1)
+    world.watch("d", "a-part", partial=True)
     Judge(world)
     for _ in range(50):
         act(world)
@@ -94,16 +108,24 @@ def test_the_promises_hold_in_any_history(seed):
     for name in NAMES:
         answer = world.answer(name)
         assert answer.value or answer.error.kind == "over_budget"
-        assert answer.error or answer.value[0].warm_version == max(world.tables[f"/{name[0]}"])
+        assert answer.error or answer.value[0].version == max(world.tables[f"/{name[0]}"])
     world.after_step = lambda: None
     world.run(600)
     quiet_from = world.now
     world.run(600)
     assert world.times(Call, since=quiet_from) == world.times(Sense, since=quiet_from)
     for status in world.core.statuses().values():
-        assert status.state in ("warm", "over_budget") or status.error.kind == "version_gone"
+        assert (
+            status.state in ("warm", "partial", "over_budget")
+            or status.error.kind == "version_gone"
+        )
         assert status.state != "warm" or status.verified != world.blind
+    if world.keeps:
+        assert len(world.kept) <= 30
+        whole = [s for s in world.core.statuses().values() if s.state == "warm"]
+        assert all(world.blocks(s.name, s.warm_version) <= world.kept for s in whole)
 
     world.configure(policies=(), holds=())
     world.run(1)
+    assert world.kept == set()
     assert [cache.records for cache in world.core.caches.values()] == [{}]

@@ -36,7 +36,7 @@ def ranges_of(file, selection):
 
 
 class World:
-    def __init__(self, seed=0, latency=0.02, capacity=None, blind=False):
+    def __init__(self, seed=0, latency=0.02, capacity=None, blind=False, keeps=False):
         self.random, self.latency = Random(seed), latency
         self.core, self.now = Core(Random(seed)), 0.0
         self.setup = Setup(Limits(refresh=1e9), {}, mode="follow")
@@ -44,6 +44,7 @@ class World:
         self.plans = {}  # the same, with those that were cleaned up
         self.capacity, self.blind = capacity, blind  # in blocks
         self.cache, self.mounting, self.evictions = OrderedDict(), 1, 0
+        self.keeps, self.kept = keeps, set()
         self.lost_at = {}
         self.failing = 0.0  # the share of fetches that fail
         self.dropping = 0.0  # the share of fetched blocks that the cache does not keep
@@ -63,8 +64,11 @@ class World:
         self.setup = self.setup._replace(limits=limits, **changes)
         self.tell(self._facts(), self.setup)
 
-    def watch(self, *names, priority=0, columns=()):
-        new = [Policy(name, f"/{name[0]}", Selection(columns), priority) for name in names]
+    def watch(self, *names, priority=0, columns=(), partial=False):
+        new = [
+            Policy(name, f"/{name[0]}", Selection(columns, partial=partial), priority)
+            for name in names
+        ]
         self.configure(policies=(*self.setup.policies, *new))
 
     def hold(self, name, version):
@@ -90,8 +94,18 @@ class World:
             del self.cache[block]
             self.evictions, self.lost_at[block] = self.evictions + 1, self.now
 
+    def scan(self, count):
+        """Another reader's blocks come in."""
+        self.cache.update({("scanned", next(self._serials)): None for _ in range(count)})
+        self._trim()
+
+    def _trim(self):
+        excess = 0 if self.capacity is None else max(len(self.cache) - self.capacity, 0)
+        self.evict(itertools.islice((b for b in self.cache if b not in self.kept), excess))
+
     def remount(self):
         self.cache, self.lost_at, self.mounting = OrderedDict(), {}, self.mounting + 1
+        self.kept = set()
         self.tell(events.Unmounted(self.mounting - 1), self._facts())
 
     def wait(self, name, version=None, held=False):
@@ -159,7 +173,9 @@ class World:
     def _facts(self):
         limits, blind = self.setup.limits, "it shows nothing" if self.blind else None
         budgets = () if limits.budget is None else (("m", limits.budget),)
-        return events.Mounted(self.mounting, CONCURRENCY, limits.rate, budgets, 0.0, blind)
+        return events.Mounted(
+            self.mounting, CONCURRENCY, limits.rate, budgets, 0.0, blind, keeps=self.keeps
+        )
 
     def _later(self, action, delay=None):
         delay = self.random.uniform(0.1, 1) * self.latency if delay is None else delay
@@ -197,10 +213,13 @@ class World:
         if (files := self.tables[command.path].get(command.snapshot.version)) is None:
             return [events.Failed(command.id, FileMissingError("no manifest"))]
         wants = [Want(self.mounting, f, *3 * [ranges_of(f, command.selection)]) for f in files]
+        steps = tuple(range(1, len(wants) + 1)) if command.selection.partial else ()
         return [
             events.Expected(command.id, sum(file.size for file in files)),
             *(events.Found(command.id, [(want, ())], 0, 0) for want in wants),
-            events.Planned(command.id, wants, events.Outline()),
+            events.Planned(
+                command.id, wants, events.Outline(steps=steps, narrow_steps=len(steps[:1]))
+            ),
         ]
 
     def _survey(self, command):
@@ -221,8 +240,7 @@ class World:
             self.fetched.append((self.now, block))
             if self.random.random() >= self.dropping:
                 self.cache[block] = None
-        if self.capacity is not None:
-            self.evict(itertools.islice(self.cache, max(len(self.cache) - self.capacity, 0)))
+        self._trim()
         self.after_change()
         return [events.Fetched(command.id, span, last=True)]
 
@@ -234,6 +252,10 @@ class World:
                     self.cache.move_to_end(block)
             seen.append(events.Seen(None if self.blind else self._absent(want.file, want.cover)))
         return [events.Checked(command.id, seen)]
+
+    def _keep(self, command):
+        self.kept = {block for want in command.wants for block in blocks_of(want.file, want.cover)}
+        return [events.Kept(command.id)]
 
     def _sense(self, command):
         return [events.Sensed(command.id, self.evictions)]

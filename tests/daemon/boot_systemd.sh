@@ -36,6 +36,8 @@ ln -s /proc/self/mounts etc/mtab
 echo root:x:0:0::/:/bin/sh >etc/passwd
 echo root:x:0: >etc/group
 cp /etc/ld.so.cache /usr/lib/os-release etc/
+mkdir -p etc/ssl/certs
+cp /etc/ssl/certs/ca-certificates.crt etc/ssl/certs/
 od -An -N16 -tx1 /dev/urandom | tr -d ' ' >etc/machine-id
 pivot_root . host
 umount -l /host

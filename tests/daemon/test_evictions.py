@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from ..support import mounts
-from ..support.commands import daemon, with_metrics
+from ..support.commands import daemon, run, with_metrics
 from ..support.processes import program, until
 from ..support.sites import MIB, write
 
@@ -25,12 +25,12 @@ def verified_metric(d):
 
 
 @pytest.mark.parametrize("paused", [False, True])
+@pytest.mark.parametrize("site", ["juicefs", "rclone"], indirect=True)  # the built-in one keeps it
 def test_a_held_table_that_a_scan_evicts_stops_being_verified(site, paused):
     write(site.origin / "t.lance", fragments=2, count=1000)
     options = {
         "juicefs": ["--cache-size", "60"],
         "rclone": ["--vfs-cache-max-size", "60M", "--vfs-cache-poll-interval", "1s"],
-        "builtin": ["--cache-size", "60MiB"],
     }
     with daemon(with_metrics() | site.attach(*options[site.kind]).policy(columns="*")) as d:
         d.wait("t", "--hold", "job", "--require-verified")
@@ -46,6 +46,17 @@ def test_a_held_table_that_a_scan_evicts_stops_being_verified(site, paused):
         d.reaches(state="warm", verified=True)
         d.wait()
         site.assert_warm("t.lance", None)
+
+
+def test_a_daemon_that_may_not_keep_blocks_notices_another_warm(home, as_nobody):
+    for name in "tu":
+        write(home / f"origin/{name}", count=800)
+    with mounts.builtin_mount(home / "origin", "--allow-other", "--cache-size", "10MiB") as mount:
+        with daemon({"tables.t": {"path": mount.path / "t"}}, **as_nobody) as d:
+            d.wait("t", "--require-verified")
+            d.run("pause")
+            run("warm", mount.path / "u")
+            d.reaches(verified=False, warm_version=None)
 
 
 def test_a_plain_users_daemon_notices_too(juicefs, as_nobody):

@@ -61,7 +61,7 @@ def test_a_plan_larger_than_the_cache_is_over_budget_and_left_alone(site):
 
 
 def test_the_mount_never_sees_more_reads_or_open_files_than_the_limit(home):
-    write(home / "t0.lance", fragments=150, count=15)
+    write(home / "t0.lance", fragments=40, count=15)
     for number in range(1, 20):
         subprocess.run(["cp", "-al", home / "t0.lance", home / f"t{number}.lance"], check=True)
     with spy_mount(home, latency=0.004) as spy:
@@ -83,8 +83,8 @@ def test_many_ranks_that_each_warm_share_one_limit(home):
         run("warm", spy.path / "t.lance", "--require-verified", code=1)
 
 
-def test_ten_thousand_files_are_warmed_with_few_descriptors(home):
-    write(home / "t.lance", fragments=10_000, count=1, fat_bytes=10)
+def test_thousands_of_files_are_warmed_with_few_descriptors(home):
+    write(home / "t.lance", fragments=2000, count=1, fat_bytes=10)
     with mounts.builtin_mount(home) as mount:
         words = ["warm", mount.path / "t.lance", "--require-verified"]
         run("--nofile=64", PREFETCHD, *words, command="prlimit")

@@ -48,13 +48,15 @@ def test_a_bucket_that_cannot_be_listed_is_refused_with_the_cause(lake):
     assert ROOT in refusal(lake)
 
 
-def test_a_profile_works_or_is_explained(lake):
+def test_a_profile_works_or_is_explained(lake, monkeypatch):
     lake.client.put("train/f", b"x")
     (lake.home / ".aws").mkdir()
     keys = f"aws_access_key_id={s3.KEY}\r\nAWS_SECRET_ACCESS_KEY = {s3.SECRET}\r\n"
     (lake.home / ".aws/credentials").write_text(f"\ufeff[lab]\r\n{keys}")
     (lake.home / ".aws/config").write_text("[profile sso]\nsso_session = work\n")
-    del lake.env["AWS_ACCESS_KEY_ID"], lake.env["AWS_SECRET_ACCESS_KEY"]
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        del lake.env[name]
+        monkeypatch.delenv(name)
     lake.env["AWS_METADATA_ENDPOINT"] = lake.server.url  # should a fault leave it without keys
     for name in ("sso", "absent"):
         assert "export-credentials" in refusal(lake, AWS_PROFILE=name)

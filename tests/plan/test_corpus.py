@@ -10,6 +10,7 @@ import pytest
 from ..support import corpus, judging
 from ..support.corpus import struct
 from ..support.tracer import Job, missed, total, trace_all, zeroed_except
+from .test_steps import together
 
 
 def test_no_job_reads_outside_its_plan_and_scans_are_planned_tightly(tmp_path):
@@ -18,6 +19,9 @@ def test_no_job_reads_outside_its_plan_and_scans_are_planned_tightly(tmp_path):
     jobs = [job for _, job in work]
     plans = [judging.plan(job.table, **judging.options_for(job)) for job in jobs]
     traces = judging.assert_covered(jobs, plans)
+    for job, plan in list(zip(jobs, plans, strict=True))[::3]:
+        steps = judging.plan(job.table, **judging.options_for(job), partial=True).steps
+        assert together(steps.files) == together([plan.files]), job
     ratios = []
     for (case, job), plan, trace in zip(work, plans, traces, strict=True):
         if "legacy" not in case.name:

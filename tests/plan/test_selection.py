@@ -53,7 +53,8 @@ def test_a_wrong_column_suggests_the_fix(nested, options, message):
 def test_the_table_format_shows_each_columns_cost(tmp_path):
     write(tmp_path, fragments=2)
     lines = run("plan", tmp_path, "-c", "fat", "-c", "id").stdout.splitlines()
-    shares = {line.split()[0]: float(line.split()[-1].rstrip("%")) for line in lines[2:]}
+    shares = {line.split()[0]: float(line.split()[-1].rstrip("%")) for line in lines[2:-1]}
+    assert "which fits the budget" in lines[-1]
     assert shares["fat"] > 98 and shares["id"] < 1 and "label" not in shares
 
 

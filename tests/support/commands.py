@@ -7,6 +7,9 @@ import re
 import subprocess
 import urllib.request
 
+from prefetchd import PrefetchError
+from prefetchd.control import client
+
 from .mounts import scratch
 from .processes import PREFETCHD, family, free_port, running, until
 
@@ -69,7 +72,8 @@ class Daemon:
     @contextlib.contextmanager
     def running(self, command=PREFETCHD, **options):
         def answers():
-            return self.socket.exists() and self.run("status", code=None).returncode == 0
+            with contextlib.suppress(PrefetchError):
+                return self.tables() is not None
 
         argv = [command, "run", "--config", self.config]
         with running(argv, self.log, answers, cwd="/", **options) as self.process:
@@ -90,7 +94,9 @@ class Daemon:
         return int(self.run("wait", name, "--timeout", "90s", *words).stdout)
 
     def tables(self, *name):
-        return json.loads(self.run("status", *name, "--json").stdout)["tables"]
+        """Asked from this process, since tests poll it, and each start would take a core."""
+        request = {"command": "status", **(client.naming(str(name[0])) if name else {})}
+        return client.call(str(self.socket), request)["tables"]
 
     def status(self, name="t"):
         (table,) = self.tables(name)

@@ -1,6 +1,7 @@
 """A bucket that writers commit to, and that prefetchd reads through the proxy."""
 
 import contextlib
+import time
 
 import lance
 
@@ -46,7 +47,12 @@ class Lake:
         return {"tables.t": {"path": self.path / "t.lance", "columns": NARROW, **more}}
 
     def traffic(self):
-        return self.proxy.settle(quiet=0.2)
+        """The counters, once no more data is asked for. A daemon's polls go on."""
+        last = None
+        while (now := self.proxy.counters()).gets != last:
+            last = now.gets
+            time.sleep(0.25)
+        return now
 
     def expected(self, columns=NARROW, reference=None):
         """What a job prints that reads the bucket itself."""

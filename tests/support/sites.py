@@ -1,18 +1,16 @@
 """A store, a place to write to it, and a caching mount that reads it through the proxy."""
 
 import contextlib
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import lance
 import numpy as np
 import pyarrow as pa
 
-from . import mounts
+from . import mounts, readers
 from .processes import until
 from .proxy import proxy
+from .readers import reading
 
 KINDS = ["juicefs", "rclone", "builtin"]
 NARROW = ["id", "label", "score"]
@@ -42,35 +40,8 @@ def write(path, fragments=1, start=0, count=100, fat_bytes=10_000, **options):
     return lance.write_dataset(data, path, max_rows_per_file=count, **options)
 
 
-_READ = """
-import hashlib, json, random, sys, lance, pyarrow
-path, columns, reference = json.loads(sys.argv[1])
-print("ready", flush=True)
-table, digest = lance.dataset(path, version=reference), hashlib.sha1()
-picked = random.Random(1).sample(range(table.count_rows()), min(table.count_rows(), 50))
-digest.update(repr(table.take(picked, columns).to_pydict()).encode())
-for batch in table.to_batches(columns, batch_size=1024):
-    digest.update(batch.serialize())
-print(table.version, digest.hexdigest())
-"""
-
-
 def start_reader(path, columns=NARROW, reference=None, env=None):
-    """A scan and a random take in a new process, which prints the version and a digest."""
-    argv = [sys.executable, "-c", _READ, json.dumps([str(path), columns, reference])]
-    process = subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, env=env)
-    assert process.stdout.readline() == "ready\n"
-    return process
-
-
-def reading(process, limit=30):
-    """What a reader printed, or None if it is still blocked."""
-    try:
-        output, _ = process.communicate(timeout=limit)
-    except subprocess.TimeoutExpired:
-        return None
-    assert process.returncode == 0
-    return output
+    return readers.start(str(path), columns, reference, env or {})
 
 
 class Site:

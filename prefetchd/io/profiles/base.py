@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from ...model import File, Limits
+from ...model import File, Limits, Want
 from ...ranges import Range, Ranges, align, split
 from ...system.mountinfo import MountEntry
 from ...system.source import Polling
@@ -34,6 +34,8 @@ class Profile:
     whole_files = False  # whether any read fetches all of its file
     sweeps = False  # whether it evicts some time after it has filled
     validates_on_use = False  # whether it finds a cached file stale only when that is opened
+    keeps = False  # whether `keep` can spare blocks from eviction
+    advice_for_partial: str | None = "put `prefetchd mount` over it, which can keep a part"
     # The kernel reads up to two windows past a job's range. The job waits for the first, if it
     # shares a request with bytes that the job wants. The second takes up one of the mount's slots.
     pad_windows = 2
@@ -94,6 +96,9 @@ class Profile:
 
     def use(self, file: File, ranges: Ranges) -> None:
         """Has the mount serve some of `ranges`, so that it evicts other things first."""
+
+    def keep(self, wants: Iterable[Want]) -> None:
+        """Has the mount spare these from eviction, in place of those that it was given before."""
 
     def review(self) -> bool:
         """Brings what may drift up to date. False if the mount's server is no longer the same."""

@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ...model import File, Limits
+from ...model import File, Limits, Want
 from ...ranges import Range, Ranges, align, intersect, merge, split
 from ...system import attributes
 from ...system.mountinfo import MountEntry, MountTable
 from ...system.source import Polling
 from ..files import Advance, touch
 from .base import Finding, Profile
+from .builtin_keeper import Keeper
 from .rclone_options import Options
 
 _PIECE_BYTES = 4 << 20
@@ -38,6 +39,19 @@ class BuiltIn(Profile):
             self.stride *= max(_PIECE_BYTES // self.block_size, 1)
         if self._is_current or stats["request_limit"] > 12:
             self.concurrency = 16  # 32 fills a slow link better, and doubles the p99 of hits
+        self._keeper: Keeper | None = None
+        self._evictions_when_kept: int | None = None
+        self.advice_for_partial = "restart the mount, which is of an older release"
+        if self._is_current:
+            self.advice_for_partial = f"start the mount with --keeper {os.geteuid()}"
+        if os.geteuid() in stats.get("keepers", ()):
+            self.advice_for_partial = "run prefetchd in the mount's network namespace"
+            with contextlib.suppress(OSError):
+                self._keeper, self.keeps = Keeper(stats["keep_socket"]), True
+
+    def keep(self, wants: Iterable[Want]) -> None:
+        is_all = self._keeper and self._keeper.keep(wants)
+        self._evictions_when_kept = self._stats()["evictions"] if is_all else None
 
     def _stats(self) -> dict[str, Any]:
         return dict(json.loads(os.getxattr(self.entry.point, attributes.STATS)))
@@ -74,8 +88,9 @@ class BuiltIn(Profile):
         return True
 
     def evictions(self) -> object:
-        stats = self._stats()
-        return int(stats["evictions"] + stats["damaged_blocks"])
+        """Later evictions take no kept block, so they need not put a warm table in doubt."""
+        stats, kept = self._stats(), self._evictions_when_kept
+        return int((stats["evictions"] if kept is None else kept) + stats["damaged_blocks"])
 
     def _is_over_uncached_rclone(self) -> bool:
         with contextlib.closing(MountTable()) as table:
@@ -92,6 +107,9 @@ class BuiltIn(Profile):
         if stats["write_errors"]:
             message = f"{stats['write_errors']} blocks could not be written to its cache"
             found.append(Finding("warning", message, "free or repair the cache's disk"))
+        if not self.keeps:
+            message = "this user's daemon could not have it keep blocks"
+            found.append(Finding("note", message, self.advice_for_partial))
         if fault := stats.get("last_fault"):
             found.append(Finding("note", f"its last fault at the store: {fault}"))
         if self._is_over_uncached_rclone():

@@ -33,6 +33,10 @@ class JuiceFS(Profile):
     lag_seconds = 3.0
     direct = True
     pad_windows = 1  # it has slots to spare
+    advice_for_partial = (
+        "mount JuiceFS with --prefetch 0 --max-readahead 1 --cache-eviction none, or use "
+        "`prefetchd mount` on the bucket"
+    )
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         super().__init__(entry, limits)

@@ -28,6 +28,7 @@ class Local(Profile):
     commit_delay_seconds = 0.0
     caches = True
     pad_windows = 0
+    advice_for_partial = None
     evidence = "reads that may not wait for the disk"
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:

@@ -34,6 +34,10 @@ class Rclone(Profile):
     polling = Polling(may_probe=True, directory_times=False)
     direct = True
     validates_on_use = True
+    advice_for_partial = (
+        "mount rclone with --buffer-size 0 --vfs-read-chunk-size 128k, or better, use "
+        "`prefetchd mount` on the bucket"
+    )
 
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         super().__init__(entry, limits)

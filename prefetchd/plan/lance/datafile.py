@@ -1,7 +1,7 @@
 """Plans one file of a fragment."""
 
 from ...errors import CorruptError
-from ...model import File, FilePlan
+from ...model import File, FilePlan, Selection
 from ...ranges import Range, merge, total
 from ...system.source import Source
 from ..parts import Part, sized_file
@@ -12,11 +12,17 @@ from .locations import Locations
 from .schema import FileColumns
 
 
-def plan_file(source: Source, need: Need, locations: Locations, gap: int) -> Part:
+def plan_file(source: Source, need: Need, locations: Locations, selection: Selection) -> Part:
+    part = _plan_file(source, need, locations, selection.reader_block_size)
+    return part if selection.partial else part._replace(owned=())
+
+
+def _plan_file(source: Source, need: Need, locations: Locations, gap: int) -> Part:
     """`gap` is the reader's block size: it takes that much of the tail, and reads through gaps."""
     file = sized_file(source, need.path, need.size)
     if need.columns is None:
-        return Part((FilePlan.whole(file),), warning=need.warning)
+        whole = FilePlan.whole(file)
+        return Part((whole,), warning=need.warning, owned=() if need.warning else ((None, whole),))
     try:
         return _plan_columns(source, file, need, need.columns, locations, gap)
     except CorruptError as error:
@@ -32,17 +38,21 @@ def _plan_columns(
 ) -> Part:
     footer = Footer(source, file, gap)
     buffers = footer.buffers([index for index, _ in wanted.columns])
+    owned: list[tuple[int | None, FilePlan]] = [(None, FilePlan(file, (footer.tail,)))]
     spans: list[Range] = []
     costs = []
     for index, column_id in wanted.columns:
         spans += buffers[index]
         costs.append((column_id, total(buffers[index])))
+        owned.append((column_id, FilePlan(file, merge(buffers[index], gap))))
     if wanted.inline_blobs:
         payloads = blobs.inline_payloads(footer)
         spans += payloads
         costs.append((wanted.inline_blobs[0], total(payloads)))
+        owned.append((wanted.inline_blobs[0], FilePlan(file, payloads)))
     plan = FilePlan(file, merge([*merge(spans, gap), footer.tail]))
     if not wanted.described_blobs:
-        return Part((plan,), tuple(costs))
+        return Part((plan,), tuple(costs), owned=tuple(owned))
     more = blobs.plan_described(source, file, footer, need, locations, gap)
-    return more._replace(files=(plan, *more.files), costs=(*costs, *more.costs))
+    owned += [(wanted.described_blobs[0], payloads_plan) for payloads_plan in more.files]
+    return more._replace(files=(plan, *more.files), costs=(*costs, *more.costs), owned=tuple(owned))

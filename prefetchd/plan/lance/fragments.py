@@ -28,6 +28,7 @@ class Fragment(NamedTuple):
     sizes: tuple[tuple[str, int], ...]  # of all its data files, needed or not
     as_written: bool  # whether pylance can read it here
     unreachable: UnreachableError | None
+    rows: int = 0
 
 
 class FragmentReader:
@@ -85,7 +86,9 @@ class FragmentReader:
             if message.HasField(kind):
                 name = decode_text(getattr(message, kind).path, manifest.path)
                 needs.append(Need(locations.path(None, "", name)))
-        return Fragment(message.id, tuple(needs), tuple(sizes), as_written, None)
+        return Fragment(
+            message.id, tuple(needs), tuple(sizes), as_written, None, message.physical_rows
+        )
 
     def _columns_of(self, file: Any, manifest_path: str) -> FileColumns | str | None:
         """The columns to read, or why the file is warmed whole, or None if it is not opened."""

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from ...errors import FileMissingError, UnreachableError
-from ...model import FilePlan, Plan, Selection, Snapshot
+from ...model import FilePlan, Plan, Selection, Snapshot, Steps
 from ...ranges import total
 from ...system.source import Source
 from ..columns import Column, select_leaves
 from ..parts import Part, few_warnings, merged_files, refuse_options, require_if_whole, summed_costs
+from ..steps import steps_of
 from . import share
 from .datafile import plan_file
 from .fragments import Fragment, FragmentReader, Need
@@ -64,14 +65,15 @@ class LancePlanner:
         manifest, view = version.manifest, version.view
         parts = [Part(tuple(map(FilePlan.whole, (snapshot.commit, *snapshot.pointers))))]
         fragments = [view.matching.read(f, manifest, version.locations) for f in manifest.fragments]
-        description = None
+        description, chosen, others = None, list[Fragment](), list[Part]()
         if manifest.unknown_flags and not self._selection.manifest_only:
-            parts.append(self._everything(version))
+            others = [self._everything(version)]
         elif not self._selection.manifest_only:
             chosen, description, notes = self._choose(version, fragments)
             parts += [*notes, *self._plan_fragments(version, chosen, announce=True)]
-            parts += [self._plan_index(index, version.locations) for index in version.indices]
+            others = [self._plan_index(index, version.locations) for index in version.indices]
             self._tidy(version, chosen)
+        parts += others
         files = merged_files(parts)
         parts += map(bypassed, version.locations.remote_bases_of(plan.path for plan in files))
         unreachable = next((part.unreachable for part in parts if part.unreachable), None)
@@ -92,6 +94,15 @@ class LancePlanner:
             share=description,
             complete=not unreachable and all(part.complete for part in parts),
             unreachable=unreachable,
+            steps=self._steps(parts[0], chosen, others) if self._selection.partial else Steps(),
+        )
+
+    def _steps(self, opening: Part, fragments: list[Fragment], others: list[Part]) -> Steps:
+        """A query needs an index before any row, so `others` go before the wide columns."""
+        singly = [(0, [Part((plan,))]) for part in others for plan in part.files]
+        by_age = sorted(fragments, key=attrgetter("id"))
+        return steps_of(
+            opening, [*singly, *((f.rows, [self._parts[n] for n in f.needs]) for f in by_age)]
         )
 
     def _open(self, snapshot: Snapshot) -> _Version:
@@ -207,9 +218,10 @@ class LancePlanner:
             self._source.expect(sum(need.size for need in new))
 
         def plan(need: Need) -> None:
-            gap = self._selection.reader_block_size
             try:
-                part = known[need] = plan_file(self._source, need, version.locations, gap)
+                part = known[need] = plan_file(
+                    self._source, need, version.locations, self._selection
+                )
             except UnreachableError as error:
                 part = known[need] = Part(unreachable=error)
             if announce:

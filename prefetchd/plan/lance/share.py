@@ -43,4 +43,4 @@ def newest(
                 break
             kept.append(fragment)
             used += size
-    return kept[::-1], f"the newest {len(kept)} fit in {format_size(limit)}"
+    return kept[::-1], f"the newest {len(kept)} have at most {format_size(limit)} to read"

@@ -4,8 +4,8 @@ from operator import attrgetter
 from typing import Any
 
 from ...errors import CorruptError
-from ...model import File, FilePlan, Plan, Selection, Snapshot
-from ...ranges import merge
+from ...model import File, FilePlan, Plan, Selection, Snapshot, Steps
+from ...ranges import merge, subtract
 from ...system.source import Source
 from ..columns import MAX_NESTING, Column, select_leaves
 from ..parts import (
@@ -17,6 +17,7 @@ from ..parts import (
     sized_file,
     summed_costs,
 )
+from ..steps import steps_of
 from .log import Layout, Log, Segment
 from .parquet import Footer, RowGroup, read_footer
 from .window import Window, window_now
@@ -80,6 +81,9 @@ class TimeSeriesPlanner:
             columns=tuple((name, costs[at]) for at, name in enumerate(columns)),
             share=share,
             valid_seconds=window.valid_seconds,
+            steps=steps_of(opening, ((0, [p]) for p in parts[1:]))
+            if self._selection.partial
+            else Steps(),
         )
 
     def _read_footers(self, segments: list[Segment], layout: Layout, columns: list[str]) -> None:
@@ -108,7 +112,11 @@ class TimeSeriesPlanner:
         chunks = [chunk for group in groups for chunk in group.chunks]
         ranges = merge([footer.tail, *(span for _, span in chunks)])
         costs = tuple((at, stop - start) for at, (start, stop) in chunks)
-        return groups, Part((FilePlan(file, ranges),), costs)
+        owned = (
+            (None, FilePlan(file, (footer.tail,))),
+            (0, FilePlan(file, subtract(ranges, (footer.tail,)))),
+        )
+        return groups, Part((FilePlan(file, ranges),), costs, owned=owned)
 
 
 def _column(field: Any, parent: Column | None, depth: int, path: str) -> Column:
