@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import bucket, chart, overheads, partial, planning, warming
+from . import bucket, chart, overheads, partial, planning, starting, warming
 
 SUITES = {
     "juicefs": warming.juicefs,
@@ -14,6 +14,7 @@ SUITES = {
     "hits": bucket.hits,
     "start": bucket.start,
     "partial": partial.partial,
+    "exec": starting.starting,
     "planning": planning.planning,
     "idle": overheads.idle,
     "holds": overheads.holds,

@@ -3,12 +3,22 @@
 # Every command imports this file, so the public names load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .api import plan_table, wait, warm
+    from .api import plan_table, use, wait, warm
     from .errors import PrefetchError
-    from .model import FilePlan, Plan, TableStatus
+    from .model import FilePlan, Plan, Table, TableStatus
 
 __version__ = "0.1.0"
-__all__ = ["FilePlan", "Plan", "PrefetchError", "TableStatus", "plan_table", "wait", "warm"]
+__all__ = [
+    "FilePlan",
+    "Plan",
+    "PrefetchError",
+    "Table",
+    "TableStatus",
+    "plan_table",
+    "use",
+    "wait",
+    "warm",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -1,27 +1,40 @@
 """Planning, warming and waiting from plain synchronous code, such as a training script."""
 
+import contextlib
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from .control import client
 from .core.requests import Setup, Wait
 from .errors import PrefetchError, UnverifiedError
-from .model import FilePlan, Limits, Plan, Policy, TableStatus
+from .model import FilePlan, Limits, Plan, Policy, Table, TableStatus
 from .settings.options import (
     LIMITS,
     absolute_path,
     integer,
+    parse_choice,
     parse_limits,
     parse_selection,
     path_or_url,
     text,
 )
-from .settings.units import parse_duration
+from .settings.units import parse_duration, parse_size
 from .worker.messages import Query
 from .worker.oneshot import ask_worker
 
-__all__ = ["FilePlan", "Plan", "PrefetchError", "TableStatus", "plan_table", "wait", "warm"]
+__all__ = [
+    "FilePlan",
+    "Plan",
+    "PrefetchError",
+    "Table",
+    "TableStatus",
+    "plan_table",
+    "use",
+    "wait",
+    "warm",
+]
 
 StrPath = str | os.PathLike[str]
 Duration = float | str | None
@@ -73,6 +86,7 @@ def warm(
 
 def wait(
     name: StrPath,
+    columns: Any = None,
     *,
     version: int | None = None,
     timeout: Duration = None,
@@ -80,6 +94,8 @@ def wait(
     ttl: Duration = None,
     require_verified: bool = False,
     socket: StrPath | None = None,
+    connect_timeout: Duration = None,
+    **options: Any,
 ) -> int:
     """Returns once the daemon has the table warm, with the version for the job to open."""
     request = {
@@ -89,7 +105,46 @@ def wait(
         "hold": hold,
         "ttl": _seconds(ttl),
         "single": True,
+        "selection": parse_choice({"columns": columns, **options}),
     }
-    reply = client.call(os.fspath(socket or ""), request, _seconds(timeout))
+    reply = client.call(
+        os.fspath(socket or ""), request, _seconds(timeout), None, _seconds(connect_timeout) or 0
+    )
     statuses = [_checked(TableStatus.from_json(t), require_verified) for t in reply["tables"]]
     return min(status.version or 0 for status in statuses)
+
+
+@contextlib.contextmanager
+def use(
+    table: StrPath,
+    columns: Any = None,
+    *,
+    wait: bool = False,
+    timeout: Duration = None,
+    socket: StrPath | None = None,
+    cache_dir: StrPath | None = None,
+    cache_size: int | str | None = None,
+    **options: Any,
+) -> Iterator[Table]:
+    """Settles on a version, and has `columns` of it warmed and held until the block ends."""
+    from .job.use import Ask, Use
+
+    def warn(message: str) -> None:
+        warnings.warn(message, RuntimeWarning, stacklevel=6)
+
+    choice = parse_choice({"columns": columns, **options})
+    cache = cache_dir and absolute_path(cache_dir), cache_size and parse_size(str(cache_size))
+    ask = Ask(
+        text(table),
+        choice,
+        wait,
+        _seconds(timeout),
+        os.fspath(socket or ""),
+        cache[0] or None,
+        cache[1] or None,
+    )
+    with contextlib.closing(Use(ask, warn)) as own:
+        warmer = own.start(lambda _: None)
+        for status in own.tables:
+            _checked(TableStatus.from_json(status), require_verified=False)
+        yield Table(warmer.subject.path, warmer.settled.version, warmer.settled.branch)

@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple, Protocol
 
-from .errors import BadFileError, FileMissingError, NotYetError, PrefetchError
+from .errors import BadFileError, DeniedError, FileMissingError, NotYetError, PrefetchError
 from .model import File, Plan, Policy, Reference, Selection, Snapshot
 from .settings.urls import is_url
-from .system.source import Source, exists
+from .system.source import Reads, Source, exists
 from .watch.discovery import expand
 from .watch.lance import LanceWatcher
 from .watch.timeseries import TimeSeriesWatcher
@@ -26,6 +26,7 @@ class _Watcher(Protocol):
 class _Planner(Protocol):
     def plan(self, snapshot: Snapshot) -> Plan: ...
     def check(self, snapshot: Snapshot) -> tuple[list[str], list[str]]: ...
+    def unselected(self, snapshot: Snapshot, reads: Reads) -> list[str]: ...
 
 
 class Format(NamedTuple):
@@ -74,7 +75,7 @@ class _LanceInDatabase:
                 self._files = files_of(self._source, seen)
         except FileMissingError:
             raise  # the mount lags
-        except (NotYetError, BadFileError):
+        except (NotYetError, BadFileError, DeniedError):
             return ()  # then it cannot be opened by name, and still can by path
         self._catalog = catalog
         return self._files
@@ -191,6 +192,10 @@ class Planner:
     def check(self, snapshot: Snapshot) -> tuple[list[str], list[str]]:
         """The columns that the selection matches, and warnings. Reads no data file."""
         return self._for(snapshot).check(snapshot)
+
+    def unselected(self, snapshot: Snapshot, reads: Reads) -> list[str]:
+        """The columns that `reads` fell in, outside the selection."""
+        return self._for(snapshot).unselected(snapshot, reads)
 
     def _for(self, snapshot: Snapshot) -> _Planner:
         newest = self._newest

@@ -20,6 +20,11 @@ class Reference(NamedTuple):
     branch: str | None = None
 
 
+class User(NamedTuple):
+    uid: int
+    groups: tuple[int, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Selection:
     """Which part of which version is wanted. `options.py` explains each field."""
@@ -44,6 +49,7 @@ class Selection:
     since: str | None = None
     until: str | None = None
     partial: bool = False
+    user: User | None = None  # for a job's own: only files that this user may read are touched
 
     @property
     def reference(self) -> Reference:
@@ -61,6 +67,7 @@ class Limits:
     budget: int | None = None
     stall_after: float = 60.0
     refresh: float = 1800.0
+    job_budget: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +77,11 @@ class Policy:
     selection: Selection
     priority: int = 0
     literal: bool = False  # whether `path` is no glob, whatever characters it has
+
+    @property
+    def is_job(self) -> bool:
+        """A job's own selection. It follows nothing: only held and awaited versions are warmed."""
+        return self.selection.user is not None
 
     @property
     def is_glob(self) -> bool:
@@ -126,6 +138,14 @@ class Piece(NamedTuple):
     span: Range
     cost: int  # what it takes of the rate before it starts
     again: bool = False  # it was read before, so the kernel may have its pages
+
+
+class Traffic(NamedTuple):
+    """A mount's own counters, in bytes, since it was mounted."""
+
+    fetched: int
+    hit: int
+    missed: int
 
 
 class Snapshot(NamedTuple):
@@ -191,6 +211,14 @@ class Plan:
                 for f in self.files
             ],
         }
+
+
+class Table(NamedTuple):
+    """What a job is to open."""
+
+    path: str
+    version: int
+    branch: str | None = None
 
 
 class TableStatus(NamedTuple):

@@ -10,6 +10,8 @@ from ..errors import PrefetchError, UsageError, suggestion
 
 # name: the module, and what it does. The module has `configure_NAME(parser)` and `NAME(args)`.
 _COMMANDS = {
+    "exec": ("exec", "run a command while the columns that it reads are warmed"),
+    "latest": ("latest", "print a table's latest version, for every node of a job to use"),
     "plan": ("plan", "show what would be warmed"),
     "warm": ("warm", "warm a table once"),
     "verify": ("warm", "find the blocks that the cache has lost, and refetch them"),
@@ -57,7 +59,7 @@ def _dispatch(words: list[str]) -> int:
     if name not in _COMMANDS:
         raise UsageError(f'unknown command "{name}"; {suggestion(name, _COMMANDS)}')
     module_name, summary = _COMMANDS[name]
-    if name in ("plan", "warm", "verify"):
+    if name in ("plan", "warm", "verify", "latest"):
         from ..worker.process import WorkerProcess
 
         WorkerProcess.start_early()  # it then does its imports while we do ours
@@ -72,7 +74,13 @@ def _dispatch(words: list[str]) -> int:
         f"prefetchd {name}", description=summary, formatter_class=formatter, allow_abbrev=False
     )
     getattr(module, f"configure_{name}")(parser)
-    args = parser.parse_intermixed_args(words[1:])
+    end = words.index("--") if name == "exec" and "--" in words else len(words)
+    args, extra = parser.parse_known_intermixed_args(
+        words[1:end], argparse.Namespace(command=words[end + 1 :])
+    )
+    if extra:
+        hint = "; put the command after --" if name == "exec" else ""
+        parser.error(f"unrecognized arguments: {' '.join(extra)}{hint}")
     try:
         getattr(module, name)(args)
     except PrefetchError as error:

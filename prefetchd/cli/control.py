@@ -12,15 +12,17 @@ configure_reload = configure_pause = configure_resume = flags.add_socket
 
 
 def configure_hold(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="a policy's name, or a watched table's path")
+    parser.add_argument("name", metavar="NAME", help="a policy's name, or a table's path")
     parser.add_argument("--version", type=flags.version_number, required=True, metavar="N")
     parser.add_argument("--id", required=True, help="the name to release it by, such as a job's id")
     flags.add_ttl(parser)
     flags.add_socket(parser)
+    flags.add_own_selection(parser)
 
 
 def hold(args: argparse.Namespace) -> None:
     request = {"command": "hold", "version": args.version, "id": args.id, "ttl": args.ttl}
+    request["selection"] = flags.own_selection(args)
     held = client.call(args.socket, request | client.naming(args.name))["holds"][0]
     print(f"holding version {held['version']} until {held['expires']}")
 

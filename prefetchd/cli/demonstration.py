@@ -22,6 +22,14 @@ from ..system import attributes
 _COLUMNS = ["id", "label", "embedding"]
 _FRAGMENTS, _ROWS, _DIMENSIONS, _IMAGE_BYTES = 4, 4096, 512, 16_000
 _LATENCY, _RATE = "30ms", "20MB/s"
+_JOB = f"""
+import os, random, lance
+table = lance.dataset(os.environ["PREFETCHD_PATH"], version=int(os.environ["PREFETCHD_VERSION"]))
+rows = random.sample(range(table.count_rows()), table.count_rows())
+for at in range(0, len(rows), 256):
+    table.take(rows[at : at + 256], {_COLUMNS})
+print(f"one shuffled epoch of {{len(rows)}} rows, on version {{table.version}}")
+"""
 
 
 def _say(text: str = "") -> None:
@@ -48,7 +56,9 @@ def _append_fragment(table: Path, number: int) -> int:
 
 
 @contextlib.contextmanager
-def _service(words: list[str], log: Path, ready: Callable[[], object]) -> Iterator[None]:
+def _service(
+    words: list[str], log: Path, ready: Callable[[], object]
+) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, "-m", "prefetchd", *words]
     with contextlib.ExitStack() as stack:
         with _uninterrupted(), log.open("wb") as out:
@@ -59,7 +69,7 @@ def _service(words: list[str], log: Path, ready: Callable[[], object]) -> Iterat
             if process.poll() is not None:
                 raise PrefetchError(f"`prefetchd {words[0]}` failed: {log.read_text().strip()}")
             time.sleep(0.02)
-        yield
+        yield process
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -111,12 +121,25 @@ def _scan(point: Path) -> tuple[float, int, Any]:
     return time.perf_counter() - started, _fetched(point) - before, rows
 
 
+def _train(work: Path) -> None:
+    """One command, as a researcher would run it. On a bucket it would be given the table's URL."""
+    words = ["exec", "", "-c", ",".join(_COLUMNS), "--socket", str(work / "no-daemon.sock")]
+    _say(f"\n$ prefetchd exec sample.lance -c {words[3]} -- python train.py")
+    with _mounted(work, "job") as point:
+        words[1], log = str(point / "sample.lance"), work / "job-output.log"
+        with _service([*words, "--", sys.executable, "-c", _JOB], log, lambda: True) as job:
+            if job.wait():
+                raise PrefetchError(f"`prefetchd exec` failed: {log.read_text().strip()}")
+    _say(log.read_text())
+
+
 def _show(work: Path) -> None:
     table, socket = work / "origin" / "sample.lance", work / "control.sock"
     _say(f"Writing a sample table with the columns {', '.join(_COLUMNS)} and a fat image.")
     for number in range(_FRAGMENTS - 1):
         _append_fragment(table, number)
     _say(f"Its origin is slowed on purpose, to {_LATENCY} a request and {_RATE} in all.")
+    _train(work)
     with _mounted(work, "warm") as point:
         config = work / "prefetchd.toml"
         config.write_text(

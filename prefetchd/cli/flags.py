@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from ..errors import UsageError
 from ..settings.units import parse_duration
@@ -37,6 +38,23 @@ def add_timeout(parser: argparse.ArgumentParser, default: float | None = None) -
 
 def add_ttl(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ttl", type=duration, metavar="T", help="when the hold expires (24h)")
+
+
+def add_own_selection(parser: argparse.ArgumentParser) -> None:
+    """Only if any is given, since its parsers would double the time that `wait` takes to start."""
+    given = {word.partition("=")[0] for word in sys.argv[2:] if word.startswith("-")}
+    if given - set(parser._option_string_actions) or given & {"-h", "--help"}:
+        from .selection import add_own_selection
+
+        add_own_selection(parser)
+
+
+def own_selection(args: argparse.Namespace) -> dict[str, object]:
+    if "columns" not in args:
+        return {}
+    from .selection import checked_choice
+
+    return {key: value for key, value in checked_choice(args).items() if key != "version"}
 
 
 def add_outcome(parser: argparse.ArgumentParser) -> None:

@@ -14,6 +14,12 @@ if TYPE_CHECKING:
 _BAR_AFTER_SECONDS = 0.2
 _FIRST_LINE_SECONDS = 1.0
 _LONGEST_LINE_SECONDS = 30.0
+_AWAITED = {
+    "waiting": "it to appear",
+    "failed": "a retry to succeed",
+    "stalled": "the mount to answer",
+    "paused": "`prefetchd resume`",
+}
 
 
 def _amounts(tables: list[dict[str, Any]]) -> tuple[int, int]:
@@ -38,7 +44,7 @@ class Progress:
         self._pause = _BAR_AFTER_SECONDS if self._terminal else _FIRST_LINE_SECONDS
         self._due_at = time.monotonic() + self._pause
         self._bar: Any = None
-        self._said = ""
+        self._began = time.monotonic()
 
     def __enter__(self) -> None:
         pass
@@ -54,13 +60,16 @@ class Progress:
         )
         if behind is None or time.monotonic() < self._due_at:
             return
-        error = behind["error"]
+        state, error = behind["state"], behind["error"]
         text = printable(error["message"]) if error else describe(tables)
+        if state in _AWAITED:
+            waited = format_duration(time.monotonic() - self._began)
+            text += f"; waiting for {_AWAITED[state]} ({waited} so far)"
         if self._terminal:
-            self._draw(behind["state"], text)
-        elif (line := f"prefetchd: {behind['state']}: {text}") != self._said:
-            print(line, file=sys.stderr, flush=True)
-            self._said, self._pause = line, min(self._pause * 1.5, _LONGEST_LINE_SECONDS)
+            self._draw(state, text)
+        else:
+            print(f"prefetchd: {state}: {text}", file=sys.stderr, flush=True)
+            self._pause = min(self._pause * 1.5, _LONGEST_LINE_SECONDS)
             self._due_at = time.monotonic() + self._pause
 
     def _draw(self, state: str, text: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 import time
 
@@ -72,10 +73,21 @@ def _lines(tables: list[dict[str, Any]]) -> list[str]:
 _VERSIONS = ("target_version", "warm_version")
 
 
+def _plain(value: object) -> str:
+    return (
+        ", ".join(map(str, value))
+        if isinstance(value, list)
+        else json.dumps(value, ensure_ascii=False)
+    )
+
+
 def _notes(table: dict[str, Any]) -> list[str]:
     why = table.get("why_unverified")
     notes = [table["error"]["message"]] if table["error"] else []
     notes += [f"not verified: {why}"] if why and table["state"] != "partial" else []
+    if "selection" in table:
+        chosen = {"columns": ["all"]} | table["selection"]
+        notes.append("; ".join(f"{key}: {_plain(value)}" for key, value in chosen.items()))
     notes += [f"share: {table['share']}"] if table["share"] else []
     notes += [f"warning: {warning}" for warning in table["warnings"]]
     for hold in table.get("holds", ()):

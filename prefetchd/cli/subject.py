@@ -8,41 +8,26 @@ from ..core.requests import Setup
 from ..errors import UsageError, suggestion
 from ..model import Limits, Policy
 from ..settings import options
-
-_SPELLINGS = {"blobs": "--no-blobs", "map_bases": "--map-base"}
-_NAME_LISTS = ("columns", "exclude_columns")
-
-
-def _flag(key: str) -> str:
-    return _SPELLINGS.get(key, f"--{key.replace('_', '-')}")
+from .selection import add_selection, chosen_in, flag
 
 
 def add_subject(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("table", metavar="TABLE", help="a path, or with --config a policy's name")
     parser.add_argument("--config", metavar="FILE", help="take the selection and limits from here")
-    for title, known in (("selection", options.SELECTION), ("limits", options.LIMITS)):
-        group = parser.add_argument_group(title)
-        for key, option in known.items():
-            how: dict[str, Any] = {"metavar": option.metavar}
-            if option.metavar is None:
-                how = {"action": "store_false" if key == "blobs" else "store_true", "default": None}
-            elif key in (*_NAME_LISTS, "map_bases"):
-                how["action"] = "append"
-            if key != "refresh":  # only the daemon's
-                flags = ["-c", _flag(key)] if key == "columns" else [_flag(key)]
-                group.add_argument(*flags, dest=key, help=option.help, **how)
+    add_selection(parser)
+    group = parser.add_argument_group("limits")
+    for key, option in options.LIMITS.items():
+        if key not in options.DAEMONS_LIMITS:
+            group.add_argument(flag(key), metavar=option.metavar, help=option.help)
 
 
 def read_subject(args: argparse.Namespace, may_be_url: bool = False) -> tuple[Policy, Setup]:
-    given = {key: value for key, value in vars(args).items() if value is not None}
-    for key in given.keys() & _NAME_LISTS:
-        given[key] = [name for text in given[key] for name in options.split_names(text)]
-    chosen = {key: given[key] for key in options.SELECTION if key in given}
+    given, chosen = {k: v for k, v in vars(args).items() if v is not None}, chosen_in(args)
     limited = {key: given[key] for key in options.LIMITS if key in given}
-    overrides = options.parse_values(limited, options.parsers_of(options.LIMITS), _flag)
+    overrides = options.parse_values(limited, options.parsers_of(options.LIMITS), flag)
     if args.config is None:
         path = (options.path_or_url if may_be_url else options.absolute_path)(args.table)
-        policy = Policy(path, path, options.parse_selection(chosen, _flag), literal=True)
+        policy = Policy(path, path, options.parse_selection(chosen, flag), literal=True)
         limits = Limits(**overrides)
         return policy, Setup(limits, {"/": limits})
     return _from_config(args.config, args.table, chosen, overrides)
@@ -67,10 +52,10 @@ def _from_config(
     if len(policies) > 1:
         raise UsageError(f"several policies match {path}; name one of {', '.join(names)}")
     if others := chosen.keys() - {"version"}:
-        raise UsageError(f"with --config the policy selects; drop {_flag(min(others))}")
+        raise UsageError(f"with --config the policy selects; drop {flag(min(others))}")
     policy = policies[0]
     if chosen:
-        version = options.parse_selection(chosen, _flag).version
+        version = options.parse_selection(chosen, flag).version
         policy = replace(policy, selection=replace(policy.selection, tag=None, version=version))
     mount = MountTable().innermost(policy.path, config.mounts) or "/"
     limits = replace(config.mounts.get(mount, Limits()), **overrides)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def configure_wait(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="a policy's name, or a watched table's path")
+    parser.add_argument("name", metavar="NAME", help="a policy's name, or a table's path")
     parser.add_argument(
         "--version", type=flags.version_number, metavar="N", help="exactly this version"
     )
@@ -25,17 +25,28 @@ def configure_wait(parser: argparse.ArgumentParser) -> None:
     flags.add_ttl(parser)
     flags.add_outcome(parser)
     flags.add_socket(parser)
+    meaning = "wait so long for a daemon to start"
+    parser.add_argument(
+        "--connect-timeout", type=flags.duration, default=0, metavar="T", help=meaning
+    )
+    flags.add_own_selection(parser)
 
 
 def wait(args: argparse.Namespace) -> None:
     if args.ttl is not None and args.hold is None:
         raise UsageError("--ttl has no effect without --hold; give both")
-    request = {"command": "wait", **client.naming(args.name)}
+    request = {
+        "command": "wait",
+        **client.naming(args.name),
+        "selection": flags.own_selection(args),
+    }
     details = {"version": args.version, "hold": args.hold, "ttl": args.ttl}
     progress = Progress([{"name": args.name, "warm_version": None, "verified": False}])
     try:
         with progress:
-            reply = client.call(args.socket, request | details, args.timeout, progress.show)
+            reply = client.call(
+                args.socket, request | details, args.timeout, progress.show, args.connect_timeout
+            )
         tables = progress.tables = reply["tables"]
         conclude(tables, args.require_verified)
     except PrefetchError as error:

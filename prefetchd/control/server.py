@@ -8,7 +8,6 @@ import logging
 import os
 import socket
 import stat
-import struct
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -16,6 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 import trio
 
 from ..errors import ConfigError, DaemonError, PrefetchError, UsageError
+from ..model import User
+from ..system.peers import peer_of
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,12 @@ _IDLE_SECONDS = 5.0
 
 
 class Caller(NamedTuple):
-    uid: int
-    send_progress: Callable[[list[dict[str, Any]]], Awaitable[None]]
+    user: User
+    send: Callable[[str, object], Awaitable[None]]  # a line, before the last one
+
+    @property
+    def uid(self) -> int:
+        return self.user.uid
 
     @property
     def is_admin(self) -> bool:
@@ -83,8 +88,7 @@ async def serve(listener: socket.socket, handler: Handler) -> NoReturn:
     clients: Counter[int] = Counter()
 
     async def attend(connection: trio.socket.SocketType) -> None:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        _, uid, _ = struct.unpack("iII", credentials)
+        uid = (user := peer_of(connection)).uid
         clients[uid] += 1
         try:
             # The admin's jobs may be many, and must never keep the admin out.
@@ -92,7 +96,7 @@ async def serve(listener: socket.socket, handler: Handler) -> NoReturn:
                 clients[uid] > MAX_CLIENTS_PER_USER or clients.total() > MAX_CLIENTS
             )
             with connection, contextlib.suppress(trio.BrokenResourceError, trio.TooSlowError):
-                await _converse(trio.SocketStream(connection), uid, handler, crowded)
+                await _converse(trio.SocketStream(connection), user, handler, crowded)
         finally:
             clients[uid] -= 1
 
@@ -108,7 +112,7 @@ async def serve(listener: socket.socket, handler: Handler) -> NoReturn:
     raise AssertionError("unreachable")
 
 
-async def _converse(stream: trio.SocketStream, uid: int, handler: Handler, crowded: bool) -> None:
+async def _converse(stream: trio.SocketStream, user: User, handler: Handler, crowded: bool) -> None:
     async def send(kind: str, value: object) -> None:
         with trio.fail_after(_IDLE_SECONDS):
             await stream.send_all(json.dumps({kind: value}).encode() + b"\n")
@@ -118,7 +122,7 @@ async def _converse(stream: trio.SocketStream, uid: int, handler: Handler, crowd
             raise DaemonError("the daemon has too many connections; try again")
         request = await _receive(stream)
         # A client that has gone is noticed at its next progress line.
-        await send("result", await handler(request, Caller(uid, lambda t: send("progress", t))))
+        await send("result", await handler(request, Caller(user, send)))
     except PrefetchError as error:
         await send("error", error.to_json())
     except (trio.BrokenResourceError, trio.TooSlowError):

@@ -21,6 +21,7 @@ class Bid(NamedTuple):
         int, ...
     ] = ()  # after how many files it may be cut. With none, it is all or nothing
     narrow_steps: int = 0
+    allowance: int | None = None  # for all such bids together, beyond what others have taken
 
 
 class Verdict(NamedTuple):
@@ -43,15 +44,24 @@ def admit(bids: Sequence[Bid], caches: Iterable[Cache]) -> list[Verdict]:
     """
     wanted = Counter({cache: cache.wanted_bytes for cache in caches})
     wanted += sum((Counter(dict([bid.reserve])) for bid in bids if bid.reserve), Counter())
-    if not _Room().lack(wanted)[0]:  # so there is no need to go through the files
+    asked = [bid for bid in bids if bid.allowance is not None]
+    most = sum(
+        sum(t.cache_bytes for t in b.plan) + (b.reserve[1] if b.reserve else 0) for b in asked
+    )
+    is_allowed = all(most <= (bid.allowance or 0) for bid in asked)
+    if is_allowed and not _Room().lack(wanted, None)[0]:  # so no need to go through the files
         return [Verdict(reserved=bid.reserve is not None) for bid in bids]
     room, verdicts = _Room(), list[Verdict]()
     for _, equals in groupby(enumerate(bids), lambda entry: entry[1].level):
         cut: dict[int, int] = {}
         for at, bid in equals:
-            verdicts.append(Verdict(*room.take(_items(bid.plan))))
-            room.take(_items(bid.stand_in))
-            if verdicts[at].lack and bid.steps and not room.take(_items(bid.plan[1:]))[0]:
+            verdicts.append(Verdict(*room.take(_items(bid.plan), bid.allowance)))
+            room.take(_items(bid.stand_in), bid.allowance)
+            if (
+                verdicts[at].lack
+                and bid.steps
+                and not room.take(_items(bid.plan[1:]), bid.allowance)[0]
+            ):
                 cut[at] = 0
         for at in cut:
             cut[at] = _take_steps(room, bids[at], 0, bids[at].narrow_steps)
@@ -60,12 +70,13 @@ def admit(bids: Sequence[Bid], caches: Iterable[Cache]) -> list[Verdict]:
                 steps=_take_steps(room, bids[at], taken, len(bids[at].steps))
             )
     kept = [
-        not v.lack or not room.take(_items(b.fallback))[0]
+        not v.lack or not room.take(_items(b.fallback), b.allowance)[0]
         for b, v in zip(bids, verdicts, strict=True)
     ]
     return [
         verdict._replace(
-            keeps_fallback=keeps, reserved=bool(bid.reserve and room.reserve(*bid.reserve))
+            keeps_fallback=keeps,
+            reserved=bool(bid.reserve and room.reserve(*bid.reserve, bid.allowance)),
         )
         for bid, verdict, keeps in zip(bids, verdicts, kept, strict=True)
     ]
@@ -80,7 +91,7 @@ def _take_steps(room: "_Room", bid: Bid, taken: int, most: int) -> int:
     items, ends, stride = list(bid.plan[0].items), (0, *bid.steps), 1
     while stride and taken < most:
         stride = min(stride, most - taken)
-        if room.take(items[ends[taken] : ends[taken + stride]])[0]:
+        if room.take(items[ends[taken] : ends[taken + stride]], bid.allowance)[0]:
             most, stride = taken + stride - 1, stride // 2
         else:
             taken, stride = taken + stride, 2 * stride
@@ -92,18 +103,21 @@ class _Room:
 
     def __init__(self) -> None:
         self._used: Counter[str] = Counter()  # by budget
+        self._allowed = 0  # to the bids that have an allowance
         self._items: set[Item] = set()
         self._ranges: dict[Record, Ranges] = {}
 
-    def lack(self, costs: Counter[Cache]) -> tuple[int, int]:
+    def lack(self, costs: Counter[Cache], allowance: int | None) -> tuple[int, int]:
         """By how much `costs` would exceed a budget at worst, and that budget."""
         used = self._with(costs)
         budgets = (budget for cache in costs for budget in cache.facts.budgets)
-        return max(
-            [(0, 0), *((used[name] - size, size) for name, size in budgets if used[name] > size)]
+        lacks = [(used[name] - size, size) for name, size in budgets]
+        lacks += (
+            [] if allowance is None else [(self._allowed + costs.total() - allowance, allowance)]
         )
+        return max((lack for lack in lacks if lack[0] > 0), default=(0, 0))
 
-    def take(self, items: Iterable[Item]) -> tuple[int, int]:
+    def take(self, items: Iterable[Item], allowance: int | None) -> tuple[int, int]:
         """Adds them all if they fit. Returns the lack."""
         new = set(items) - self._items
         grown: dict[Record, Ranges] = {}
@@ -115,17 +129,21 @@ class _Room:
             else:
                 grown[item.record] = item.want.footprint
                 costs[item.cache] += item.cache_bytes
-        if not (lack := self.lack(costs))[0]:
-            self._used = self._with(costs)
+        if not (lack := self.lack(costs, allowance))[0]:
+            self._spend(costs, allowance)
             self._items |= new
             self._ranges |= grown
         return lack
 
-    def reserve(self, cache: Cache, size: int) -> bool:
+    def reserve(self, cache: Cache, size: int, allowance: int | None) -> bool:
         costs = Counter({cache: size})
-        if fits := not self.lack(costs)[0]:
-            self._used = self._with(costs)
+        if fits := not self.lack(costs, allowance)[0]:
+            self._spend(costs, allowance)
         return fits
+
+    def _spend(self, costs: Counter[Cache], allowance: int | None) -> None:
+        self._used = self._with(costs)
+        self._allowed += 0 if allowance is None else costs.total()
 
     def _with(self, costs: Counter[Cache]) -> Counter[str]:
         used = self._used.copy()

@@ -47,6 +47,15 @@ class Wait(NamedTuple):
     held: bool = False  # a hold will follow, so the version ranks as one
 
 
+class Settled(NamedTuple):
+    """The version that a job is to open."""
+
+    version: int
+    branch: str | None
+    columns: tuple[str, ...]  # what its selection comes to
+    not_yet: str | None = None  # why it cannot be opened, if the mount does not show it yet
+
+
 class Forget(NamedTuple):
     id: int
 

@@ -61,7 +61,8 @@ class Roster:
             level = -finder.policy.priority, finder.policy.selection.partial
             orders = {path: (*level, place, at) for at, path in enumerate(paths)}
             ranks |= {key: (*orders[key.path], 0) for key in pins}
-            ranks |= {Key(name, path): (*orders[path], 1) for path in finder.paths}
+            followed = () if finder.policy.is_job else finder.paths
+            ranks |= {Key(name, path): (*orders[path], 1) for path in followed}
         return ranks
 
     def _make(self, ranks: Mapping[Key, Rank]) -> None:

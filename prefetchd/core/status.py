@@ -112,10 +112,11 @@ def over_budget(demand: Demand, version: Version) -> OverBudgetError:
         else ", or warm what fits with --partial (partial = true)"
     )
     need = "needs" if version.plan.is_planned else "needs at least"
+    budget = "the budget, or the job_budget," if demand.policy.is_job else "the budget"
     return OverBudgetError(
         f"{path} {need} {format_size(size)} of cache, which is "
         f"{format_size(demand.verdict.lack)} more than the budget of "
-        f"{format_size(demand.verdict.budget)} has room for; raise the budget or select less{part}",
+        f"{format_size(demand.verdict.budget)} has room for; raise {budget} or select less{part}",
         path,
     )
 

@@ -22,7 +22,8 @@ class Admissions:
         self._verdicts: list[Verdict] = []
 
     def decide(self, demands: Sequence[Demand], caches: Sequence[Cache]) -> None:
-        bids = [demand.bid() for demand in demands]
+        jobs = self._context.setup.limits.job_budget or 0
+        bids = [d.bid()._replace(allowance=jobs) if d.policy.is_job else d.bid() for d in demands]
         basis = (bids, [cache.facts for cache in caches])
         if anew := basis != self._basis:
             self._basis, self._verdicts = basis, admit(bids, caches)

@@ -1,17 +1,19 @@
 """Deals the config's policies to one worker for each mount, and gathers what they report."""
 
+import contextlib
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import trio
 
-from ..core.requests import Answer, Count, Key, Setup, Wait
+from ..core.requests import Answer, Count, Key, Settled, Setup, Wait
 from ..errors import StalledError, UsageError, suggestion
 from ..model import Limits, Policy, TableStatus
 from ..settings.config import Config
 from ..system.mountinfo import MountTable
 from ..watch.discovery import matches
+from ..worker.messages import Query
 from .holds import Hold
 from .journal import Journal
 from .supervisor import Supervisor
@@ -35,6 +37,8 @@ class Fleet:
         self.paused = False
         self.on_count: Callable[[Count], None] = lambda _: None
         self._holds: Sequence[Hold] = ()
+        self._jobs: list[Policy] = []  # of the requests under way
+        self.policies: tuple[Policy, ...] = ()  # the config's, and then the jobs' own
         self._table = MountTable()
         self._journal = Journal()
         self._supervisors: dict[str, Supervisor] = {}  # by mount
@@ -50,8 +54,13 @@ class Fleet:
     def apply(self, holds: Sequence[Hold]) -> None:
         """Makes the workers do what the config, the mount table and `holds` now call for."""
         self._holds, config, table = holds, self.config, self._table
-        groups: dict[str, list[Policy]] = {}
-        for policy in config.policies:
+        asked = dict.fromkeys([*(hold.job for hold in holds if hold.job), *self._jobs])
+        self.policies = (*config.policies, *(job for job in asked if self.takes_jobs(job.path)))
+        # A worker stands by for jobs, since starting one would delay each.
+        groups: dict[str, list[Policy]] = {
+            m: [] for m, own in config.mounts.items() if own.job_budget
+        }
+        for policy in self.policies:
             listed = table.innermost(policy.path, config.mounts)
             mount = listed or table.holding(table.resolve_locally(policy.path)).point
             groups.setdefault(mount, []).append(policy)
@@ -60,9 +69,7 @@ class Fleet:
         self._by_policy = {}
         for mount, policies in groups.items():
             if mount not in self._supervisors:
-                new = Supervisor(
-                    mount, self._journal.note, lambda c: self.on_count(c), self._answered
-                )
+                new = Supervisor(mount, self._journal.note, self._count, self._answered)
                 self._supervisors[mount] = new
                 self._nursery.start_soon(new.run)
             supervisor, named = self._supervisors[mount], {p.name: p for p in policies}
@@ -81,6 +88,29 @@ class Fleet:
             supervisor.configure(setup, table.holding(table.resolve_locally(mount)))
         self._announce()
 
+    def takes_jobs(self, path: str) -> bool:
+        mount = self._table.innermost(path, self.config.mounts)
+        return bool(mount and self.config.mounts[mount].job_budget)
+
+    @contextlib.contextmanager
+    def serving(self, policy: Policy) -> Iterator[None]:
+        """Gives a job's own policy to a worker meanwhile."""
+        if not policy.is_job:
+            yield
+            return
+        if not self.takes_jobs(policy.path):
+            raise UsageError(
+                f"the daemon has no policy for this selection of {policy.path}, and warms a job's "
+                "own only on a mount that has job_budget under [mounts]; ask its admin to set that"
+            )
+        self._jobs.append(policy)
+        try:
+            self.apply(self._holds)
+            yield
+        finally:
+            self._jobs.remove(policy)
+            self.apply(self._holds)
+
     def find(self, name: str, path: str) -> list[Target]:
         """The policy called `name`, or else each one that watches the table at `path`."""
         policies, resolve = self.config.policies, self._table.resolve_locally
@@ -95,21 +125,30 @@ class Fleet:
             elif policy.is_glob:
                 listed = (status.path for status in self.statuses([Target(policy)]))
                 targets += [Target(policy, own) for own in listed if resolve(own) == real]
-        if not targets:
-            names = [policy.name for policy in policies]
-            raise UsageError(f'the daemon watches no "{name[:200]}"; {suggestion(name, names)}')
         return targets
 
+    def unknown(self, name: str) -> UsageError:
+        names = [policy.name for policy in self.config.policies]
+        return UsageError(f'the daemon watches no "{name[:200]}"; {suggestion(name, names)}')
+
+    def jobs_on(self, paths: Iterable[str] | None) -> list[Target]:
+        resolve = self._table.resolve_locally
+        real = None if paths is None else set(map(resolve, paths))
+        jobs = (policy for policy in self.policies if policy.is_job)
+        return [Target(job) for job in jobs if real is None or resolve(job.path) in real]
+
     def statuses(self, targets: Sequence[Target] | None = None) -> list[TableStatus]:
-        followed: dict[str, list[Key]] = {}
+        known: dict[str, list[Key]] = {}
         for supervisor in self._supervisors.values():
             for key in supervisor.statuses:
-                if key.pin is None and self._by_policy.get(key.name) is supervisor:
-                    followed.setdefault(key.name, []).append(key)
+                if self._by_policy.get(key.name) is supervisor:
+                    known.setdefault(key.name, []).append(key)
         found: list[TableStatus] = []
-        for policy, path in targets or map(Target, self.config.policies):
-            keys = [k for k in followed.get(policy.name, ()) if covers(policy, k.path)]
-            keys = [key for key in keys if path in (None, key.path)]
+        for policy, path in map(Target, self.config.policies) if targets is None else targets:
+            keys = [k for k in known.get(policy.name, ()) if covers(policy, k.path)]
+            keys = [k for k in keys if path in (None, k.path) and bool(k.pin) == policy.is_job]
+            if policy.is_job:  # it shows as its newest version
+                keys = sorted(keys, key=lambda key: key.pin.version if key.pin else 0)[-1:]
             found += map(self.status, sorted(keys) or [Key(policy.name, path or policy.path)])
         return found
 
@@ -133,7 +172,23 @@ class Fleet:
     ) -> list[TableStatus]:
         """Calls `finish` while the version is still pinned, so that a hold can take over."""
         waits = [Wait(next(self._ids), t.policy.name, t.path, version, held) for t in targets]
-        asked: dict[Wait, Supervisor] = {}
+        async with self._answered_to(waits, progress) as values:
+            finish(statuses := [status for value in values for status in value])
+        return statuses
+
+    async def settle(self, policy: Policy, progress: Callable[[], Awaitable[None]]) -> Settled:
+        """For a job's own policy, this also refuses a table that its user cannot read."""
+        async with self._answered_to(
+            [Query(next(self._ids), "settle", policy)], progress
+        ) as values:
+            settled: Settled = values[0]
+        return settled
+
+    @contextlib.asynccontextmanager
+    async def _answered_to(
+        self, waits: Sequence[Wait | Query], progress: Callable[[], Awaitable[None]]
+    ) -> AsyncIterator[list[Any]]:
+        asked: dict[Wait | Query, Supervisor] = {}
         report_at = trio.current_time() + 0.1
         try:
             while True:
@@ -143,9 +198,8 @@ class Fleet:
                 if error := next((answer.error for answer in answers if answer.error), None):
                     raise error
                 if len(answers) == len(waits):
-                    statuses = [status for answer in answers for status in answer.value]
-                    finish(statuses)
-                    return statuses
+                    yield [answer.value for answer in answers]
+                    return
                 with trio.move_on_at(report_at):
                     await self._news.wait()
                 if trio.current_time() >= report_at:
@@ -156,11 +210,12 @@ class Fleet:
                 supervisor.forget_wait(wait.id)
                 self._answers.pop(wait.id, None)
 
-    def _route(self, waits: Sequence[Wait], asked: dict[Wait, Supervisor]) -> None:
+    def _route(self, waits: Sequence[Wait | Query], asked: dict[Wait | Query, Supervisor]) -> None:
         """A reload or a new mount may have given a table to another worker."""
         for wait in waits:
-            if (supervisor := self._by_policy.get(wait.name)) is None:
-                raise UsageError(f'"{wait.name}" is no longer in the daemon\'s config')
+            name = wait.subject.name if isinstance(wait, Query) else wait.name
+            if (supervisor := self._by_policy.get(name)) is None:
+                raise UsageError(f'"{name}" is no longer in the daemon\'s config')
             if asked.get(wait) is not supervisor:
                 if wait in asked:
                     asked[wait].forget_wait(wait.id)
@@ -168,8 +223,14 @@ class Fleet:
                 asked[wait] = supervisor
                 supervisor.start_wait(wait)
 
+    def _count(self, count: Count) -> None:
+        """Anyone can read the metrics, and a job's table is its user's business."""
+        if any(policy.name == count.key.name for policy in self.config.policies):
+            self.on_count(count)
+
     def _answered(self, answer: Answer) -> None:
-        self._answers[answer.id] = answer
+        if any(answer.id in supervisor.waits for supervisor in self._supervisors.values()):
+            self._answers[answer.id] = answer
         self._announce()
 
     def _announce(self) -> None:

@@ -2,36 +2,23 @@
 
 import logging
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import trio
 
 from ..control.server import Caller
 from ..core.requests import Key, Pin
 from ..errors import DeniedError, NotYetError, UsageError
 from ..model import SCHEMA, TableStatus
+from ..settings.options import options_of
+from .fields import Json, optional, required
 from .fleet import Fleet, Target
 from .holds import Hold, Holds
+from .subjects import Subject, named, only_table, subject_of
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-Json = dict[str, Any]
-_LONGEST_NAME = 4096
-
-
-def _optional(request: Json, key: str, kind: type[T]) -> T | None:
-    value = request.get(key)
-    if kind is float and type(value) is int and abs(value) < 2**63:
-        value = float(value)
-    wrong = type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**64)
-    if value is not None and (wrong or (isinstance(value, str) and "\0" in value)):
-        raise UsageError(f'the request\'s "{key}" is not a valid {kind.__name__}')
-    return value
-
-
-def _required(request: Json, key: str, kind: type[T]) -> T:
-    if (value := _optional(request, key, kind)) is None:
-        raise UsageError(f'the request has no "{key}"')
-    return value
+_PROGRESS_SECONDS = 0.5
 
 
 class Requests:
@@ -40,20 +27,19 @@ class Requests:
 
     async def handle(self, request: Json, caller: Caller) -> Json:
         self._fleet.follow_mounts()
-        command = _required(request, "command", str)
+        command = required(request, "command", str)
         if command in ("reload", "pause", "resume") and not caller.is_admin:
             raise DeniedError(f"only root or the daemon's user may {command}")
         match command:
             case "status":
-                named = _optional(request, "name", str) is not None
-                statuses = self._fleet.statuses(self._targets(request) if named else None)
-                return self._listing(statuses)
-            case "wait":
-                return await self._wait(request, caller)
-            case "hold":
-                return self._hold(request, caller)
+                return self._listing(self._fleet.statuses(self._shown(request, caller)))
+            case "wait" | "hold" | "use":
+                answer = {"wait": self._wait, "hold": self._hold, "use": self._use}[command]
+                async with subject_of(self._fleet, request, caller, command == "use") as subject:
+                    result = await answer(request, caller, subject)
+                return result | ({"is_own": True} if subject.settled else {})
             case "release":
-                id_ = _required(request, "id", str)
+                id_ = required(request, "id", str)
                 released = self._holds.release(id_, caller.uid, caller.is_admin)
                 self._fleet.apply(self._holds.all)
                 return {"released": released}
@@ -66,15 +52,26 @@ class Requests:
                 return {}
         raise UsageError(f'unknown command "{command[:40]}"')
 
-    def _targets(self, request: Json) -> list[Target]:
-        name = _required(request, "name", str)
-        path = _optional(request, "path", str) or name
-        if max(len(name), len(path)) > _LONGEST_NAME:
-            raise UsageError(f"a table's name or path may have {_LONGEST_NAME} characters at most")
-        return self._fleet.find(name, path)
+    def _shown(self, request: Json, caller: Caller) -> list[Target]:
+        """A job's own selection shows only to its user, and to the admin."""
+        fleet, name, paths = self._fleet, optional(request, "name", str), None
+        targets = list(map(Target, fleet.config.policies))
+        if name is not None:
+            targets = fleet.find(*named(request))
+            paths = [status.path for status in fleet.statuses(targets)] or [named(request)[1]]
+        for job in fleet.jobs_on(paths):
+            if (user := job.policy.selection.user) and (caller.is_admin or user.uid == caller.uid):
+                targets.append(job)
+        if name is not None and not targets:
+            raise fleet.unknown(name)
+        return targets
 
     def _listing(self, statuses: list[TableStatus]) -> Json:
-        tables = {(status.name, status.path): status.to_json() for status in statuses}
+        selections = {policy.name: policy.selection for policy in self._fleet.policies}
+        tables: dict[tuple[str, str], Json] = {
+            (s.name, s.path): s.to_json() | {"selection": options_of(selections[s.name])}
+            for s in statuses
+        }
         for hold in self._holds.all:
             if table := tables.get((hold.name, hold.path)):
                 held = self._fleet.status(hold.key)
@@ -83,11 +80,11 @@ class Requests:
                 table.setdefault("holds", []).append(entry)
         return {"schema": SCHEMA, "paused": self._fleet.paused, "tables": list(tables.values())}
 
-    async def _wait(self, request: Json, caller: Caller) -> Json:
-        fleet, targets = self._fleet, self._targets(request)
-        version, hold_id = _optional(request, "version", int), _optional(request, "hold", str)
-        if request.get("single") and any(t.policy.is_glob and not t.path for t in targets):
-            raise UsageError(f'"{targets[0].policy.name}" is a glob; name one table by its path')
+    async def _wait(self, request: Json, caller: Caller, subject: Subject) -> Json:
+        fleet, (targets, version, _) = self._fleet, subject
+        hold_id = optional(request, "hold", str)
+        if request.get("single"):
+            only_table(targets)
         if hold_id is not None:  # refuse now, not after an hour of warming
             trial = self._new_holds(request, hold_id, caller, fleet.statuses(targets))
             self._holds.with_added(trial, fleet.config.daemon)
@@ -97,17 +94,18 @@ class Requests:
             if version is not None:
                 keys = [Key(s.name, s.path, Pin(version, s.branch)) for s in statuses]
                 statuses = list(map(fleet.status, keys))
-            await caller.send_progress([status.to_json() for status in statuses])
+            await caller.send("progress", [status.to_json() for status in statuses])
 
         def finish(statuses: list[TableStatus]) -> None:
             if hold_id is not None:
                 self._add(self._new_holds(request, hold_id, caller, statuses))
 
-        return self._listing(await fleet.wait(targets, version, bool(hold_id), progress, finish))
+        is_held = bool(hold_id) or subject.settled is not None  # so that it ranks as a job's
+        return self._listing(await fleet.wait(targets, version, is_held, progress, finish))
 
-    def _hold(self, request: Json, caller: Caller) -> Json:
-        version, tables = _required(request, "version", int), []
-        for target in self._targets(request):
+    async def _hold(self, request: Json, caller: Caller, subject: Subject) -> Json:
+        version, tables = required(request, "version", int), []
+        for target in subject.targets:
             statuses, selection = self._fleet.statuses([target]), target.policy.selection
             unmatched = target.policy.is_glob and statuses[0].path == target.policy.path
             if len(statuses) > 1 or unmatched:
@@ -116,32 +114,48 @@ class Requests:
                 raise NotYetError(f'the tag "{selection.tag}" is not seen yet; use wait --hold')
             branch = statuses[0].branch if selection.tag else selection.branch
             tables.append(statuses[0]._replace(state="warm", warm_version=version, branch=branch))
-        holds = self._new_holds(request, _required(request, "id", str), caller, tables)
+        holds = self._new_holds(request, required(request, "id", str), caller, tables)
         self._add(holds)
         return {"holds": [hold.to_json() for hold in holds]}
 
+    async def _use(self, request: Json, caller: Caller, subject: Subject) -> NoReturn:
+        """Answers at once, and then holds the version for as long as the client stays."""
+        fleet, settled, (policy, path) = self._fleet, subject.settled, subject.targets[0]
+        assert settled is not None
+        warm = TableStatus("", path or "", "warm", None, settled.version, branch=settled.branch)
+        tables = [warm._replace(name=target.policy.name) for target in subject.targets]
+        holds = self._new_holds({}, required(request, "id", str), caller, tables)
+        result = {"path": path, "selection": options_of(policy.selection), "is_own": policy.is_job}
+        try:
+            with self._holds.living(holds, fleet.config.daemon):
+                self._apply(holds)
+                await caller.send("result", result | settled._asdict())
+                while True:
+                    await caller.send("progress", [fleet.status(holds[0].key).to_json()])
+                    await trio.sleep(_PROGRESS_SECONDS)
+        finally:
+            fleet.apply(self._holds.all)
+
     def _new_holds(
-        self, request: Json, id_: str, caller: Caller, tables: list[TableStatus]
+        self, request: Json, id_: str, caller: Caller, tables: Sequence[TableStatus]
     ) -> list[Hold]:
-        ttl = _optional(request, "ttl", float)
+        ttl = optional(request, "ttl", float)
         expires = time.time() + self._holds.checked_ttl(id_, ttl, self._fleet.config.daemon)
+        jobs = {policy.name: policy for policy in self._fleet.policies if policy.is_job}
         return [
             Hold(
-                id_,
-                caller.uid,
-                table.name,
-                table.path,
-                table.version or 0,
-                table.branch,
-                expires,
+                id_, caller.uid, t.name, t.path, t.version or 0, t.branch, expires, jobs.get(t.name)
             )
-            for table in tables
+            for t in tables
         ]
 
     def _add(self, holds: list[Hold]) -> None:
         self._holds.add(holds, self._fleet.config.daemon)
+        self._apply(holds)
+
+    def _apply(self, new: list[Hold]) -> None:
         self._fleet.apply(self._holds.all)
-        for hold in holds:
+        for hold in new:
             log.info(
                 "table=%s hold=%s version=%d uid=%d", hold.name, hold.id, hold.version, hold.uid
             )

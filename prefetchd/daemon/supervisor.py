@@ -8,7 +8,7 @@ import trio
 from ..core.requests import Answer, Count, Forget, Key, Log, Setup, Wait
 from ..errors import PrefetchError, StalledError
 from ..model import TableStatus
-from ..worker.messages import Crash, Frames, Report, frame
+from ..worker.messages import Crash, Frames, Query, Report, Request, frame
 from ..worker.process import WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,9 @@ class Supervisor:
         self._on_status, self._on_count, self._on_answer = on_status, on_count, on_answer
         self.statuses: dict[Key, TableStatus] = {}
         self.trouble: PrefetchError | None = None  # why there is no worker just now
-        self.waits: dict[int, Wait] = {}
+        self.waits: dict[int, Wait | Query] = {}
         self.setup: Setup | None = None
-        self._outbox, self._unread = trio.open_memory_channel[Setup | Wait | Forget](float("inf"))
+        self._outbox, self._unread = trio.open_memory_channel[Request](float("inf"))
         self._lingering: list[WorkerProcess] = []
         self._instance: object = None
         self._attempt = trio.CancelScope()
@@ -49,7 +49,7 @@ class Supervisor:
             self._outbox.send_nowait(setup)
         self.setup, self._instance = setup, instance
 
-    def start_wait(self, wait: Wait) -> None:
+    def start_wait(self, wait: Wait | Query) -> None:
         self.waits[wait.id] = wait
         self._outbox.send_nowait(wait)
 
@@ -88,7 +88,7 @@ class Supervisor:
             worker = WorkerProcess()
         except OSError as error:
             return PrefetchError(f"cannot start a worker process: {error.strerror}")
-        self._outbox, queued = trio.open_memory_channel[Setup | Wait | Forget](float("inf"))
+        self._outbox, queued = trio.open_memory_channel[Request](float("inf"))
         self._outbox.send_nowait(self.setup)
         for wait in self.waits.values():
             self._outbox.send_nowait(wait)

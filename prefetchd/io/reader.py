@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from ..errors import CorruptError, UnreachableError, from_os_error
-from ..model import File, FilePlan
+from ..model import File, FilePlan, User
 from ..system.source import Polling, is_under
+from .access import Access
 from .files import fresh_signature
 from .mounts import Mount, Mounts
 from .pool import Call, alive
@@ -18,22 +19,32 @@ MAX_WALKED_FILES = 5_000_000
 
 
 class Reader:
-    def __init__(self, mounts: Mounts, table: str, bases: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        mounts: Mounts,
+        table: str,
+        bases: Sequence[str] | None = None,
+        user: User | None = None,
+    ) -> None:
         """With `bases`, reads only on the table's mount, on configured mounts and in `bases`."""
         self.call = Call()
         self._mounts = mounts
         self._table = table
-        self._bases = bases
+        self._bases, self._user = bases, user
+        self._access = user and Access(mounts, user, table)
         self._places: dict[str, tuple[str, Mount]] = {}
 
     def begin(self, call: Call) -> None:
         """It serves one call at a time. Symbolic links and mounts may have moved since the last."""
         self.call, self._places = call, {}
+        self._access = self._user and Access(self._mounts, self._user, self._table)
 
     def place(self, directory: str) -> tuple[str, Mount]:
         """The real path of `directory`, and its mount."""
         found = self._places.get(directory)
         if found is None or not found[1].alive:
+            if self._access:
+                self._access.enter(directory)
             real = os.path.realpath(directory)
             self._check_allowed(directory, real)
             found = self._places[directory] = real, self._mounts.holding(real)
@@ -62,6 +73,8 @@ class Reader:
     def stat(self, path: str) -> File:
         directory, _, name = path.rpartition("/")
         real = f"{self.place(directory or '/')[0].rstrip('/')}/{name}"
+        if self._access:
+            self._access.read(real)
         try:
             found = os.lstat(real)
             if stat.S_ISLNK(found.st_mode):
@@ -76,11 +89,15 @@ class Reader:
         return File(path, found.st_size, found.st_mtime_ns, path if real == path else real)
 
     def signature(self, path: str) -> object | None:
+        if self._access:
+            self._access.enter(os.path.dirname(path))
         if not path.startswith(self._table + "/"):
             self._check_allowed(path, os.path.realpath(path))
         return self._unless_absent(fresh_signature, path)
 
     def names(self, directory: str) -> list[str] | None:
+        if self._access:
+            self._access.read(directory)
         return self._unless_absent(os.listdir, directory)
 
     def _unless_absent(self, call: Callable[[str], T], path: str) -> T | None:
@@ -96,6 +113,8 @@ class Reader:
         todo = [directory]
         while todo:
             self.place(parent := todo.pop())
+            if self._access:
+                self._access.read(parent)
             try:
                 with os.scandir(parent) as entries:
                     for entry in sorted(entries, key=lambda entry: entry.name):

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import socket
-import struct
 from collections.abc import Collection
 from typing import Any
 
@@ -12,9 +11,10 @@ import trio
 
 from ..ranges import Ranges, align
 from ..system import attributes
+from ..system.peers import peer_of
 from .keeping import Keeper, Keeping
 
-_FIRST_USER_SECONDS = 30.0
+_FIRST_USER_SECONDS = 10.0
 
 
 class Keepers:
@@ -26,7 +26,9 @@ class Keepers:
         self.users = sorted({0, os.geteuid(), *users})
         self.name = f"prefetchd-mount/{os.urandom(16).hex()}"
         self._listener = trio.socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        self._connected = self.leases = 0
+        self._connected = 0
+        self.leases: set[Keeper] = set()  # the jobs that use it as their own mount
+        self.leases_ever = 0
         self._deserted = trio.Event()
 
     async def serve(self, task_status: "trio.TaskStatus[Any]" = trio.TASK_STATUS_IGNORED) -> None:
@@ -45,10 +47,7 @@ class Keepers:
             await self._deserted.wait()
 
     async def _attend(self, stream: trio.SocketStream) -> None:
-        _, uid, _ = struct.unpack(
-            "iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )
-        if uid not in self.users:
+        if peer_of(stream).uid not in self.users:
             return
         keeper = self._keeping.join()
         self._connected += 1
@@ -61,6 +60,7 @@ class Keepers:
             RecursionError,
         ):
             await self._converse(stream, keeper)
+        self.leases.discard(keeper)
         await stream.aclose()
         self._connected -= 1
         if not self._connected:
@@ -83,5 +83,7 @@ class Keepers:
                         whole, self._block_size, max((int(s) for _, s in spans), default=0)
                     )
                 self._keeping.change(keeper, files)
-                self.leases += not files
+                if not files:
+                    self.leases.add(keeper)
+                    self.leases_ever += 1
                 await stream.send_all(b"\n")

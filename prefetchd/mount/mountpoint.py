@@ -41,14 +41,15 @@ def detach(point: str) -> None:
         subprocess.run(["fusermount3", "-uz", point], capture_output=True, check=False)
 
 
-def clear(point: str) -> None:
+def clear(point: str, quietly: bool = False) -> None:
     """Clears away a mount whose server was killed. Leaves a live one alone."""
     if (entry := mounted_at(point)) and entry.type == TYPE:
         try:
             os.statvfs(point)  # unlike stat, never answered from the kernel's cache
         except OSError as error:
             if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
-                log.warning("%s was left mounted by a server that died; unmounting it", point)
+                if not quietly:
+                    log.warning("%s was left mounted by a server that died; unmounting it", point)
                 detach(point)
         if mounted_at(point) == entry:
             raise MountError(f"{point} is already mounted; stop that prefetchd mount first", point)

@@ -70,10 +70,10 @@ def serve(settings: Settings) -> None:
     loader.join(_LOAD_SECONDS)
     trio.run(_serve, settings, point, origin, top, store)
     store.save_order(_LAST_SAVE_SECONDS)
-    os.close(lock)  # now, since a thread stuck in the origin would keep it past our exit
     if settings.private_for is not None:
         with contextlib.suppress(OSError):
             os.rmdir(point)
+    os.close(lock)  # now, since a thread stuck in the origin would keep it past our exit
 
 
 def _origin(settings: Settings, point: str, cache_dir: str) -> Origin:
@@ -115,7 +115,8 @@ async def _serve(settings: Settings, point: str, origin: Origin, top: Entry, sto
             "request_limit": request_limit,
             "keep_socket": keepers.name,
             "keepers": keepers.users,
-            "leases": keepers.leases,
+            "leases": len(keepers.leases),
+            "leases_ever": keepers.leases_ever,
             "last_fault": origin.trouble(),
         }
 

@@ -14,6 +14,15 @@ _MOST_BLOCKS = 4096
 _MOST_BYTES = 60_000  # of an extended attribute
 
 
+def _is_shown(node: Node, directory: Node) -> bool:
+    """Also one level further down, if whoever may list `directory` may list that too."""
+    inner = node.parent
+    if inner is None or inner is directory:
+        return inner is directory
+    rights = ((own.mode, own.uid, own.gid, own.acl) for own in (inner.entry, directory.entry))
+    return inner.parent is directory and len(set(rights)) == 1
+
+
 class Strays:
     def __init__(self, keeping: Keeping) -> None:
         self._keeping = keeping
@@ -28,12 +37,12 @@ class Strays:
                 self._reads.popitem(last=False)
 
     def under(self, directory: Node) -> bytes:
-        """The last read in each block, newest first, of the files directly in `directory`."""
+        """The last read in each block, newest first, of the files in `directory`."""
         files: dict[str, list[tuple[int, int, float]]] = {}
         size = 0
         for node, start, stop, at in reversed(self._reads.values()):
-            if node.parent is directory:
-                name = os.fsdecode(node.path[-1])
+            if _is_shown(node, directory):
+                name = os.fsdecode(b"/".join(node.path[len(directory.path) :]))
                 if (
                     size := size + 56 + (0 if name in files else len(json.dumps(name)) + 8)
                 ) > _MOST_BYTES:

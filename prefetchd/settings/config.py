@@ -3,10 +3,11 @@
 import codecs
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import tomli
 
 from ..errors import ConfigError, UsageError, suggestion
 from ..model import Limits, Policy
@@ -130,7 +131,7 @@ def _read(path: str) -> dict[str, Any]:
         raise UsageError("not UTF-8 text; save it as UTF-8") from None
     lines = re.split(r"\r\n?|\n", text)
     try:
-        return tomllib.loads("\n".join(lines))
+        return tomli.loads("\n".join(lines))
     except (ValueError, RecursionError) as error:
         # In ASCII, which shows up a no-break space or a curly quote.
         number = re.search(r"at line (\d+)", str(error))

@@ -186,7 +186,10 @@ LIMITS = {
         quantity(parse_duration, "100ms"), "T", "when a silent mount counts as hung (60s)"
     ),
     "refresh": Option(quantity(parse_duration, "100ms"), "T", "how often to check warm blocks"),
+    "job_budget": Option(quantity(parse_size, "1B"), "SIZE", "the most for jobs' own selections"),
 }
+DAEMONS_LIMITS = ("refresh", "job_budget")  # these are no flags
+FROM_ENVIRONMENT = ("shard", "ranks_per_node", "shuffle_seed", "epoch")
 
 
 def parse_values(
@@ -209,12 +212,32 @@ def parsers_of(options: Mapping[str, Option]) -> dict[str, Parser]:
     return {key: option.parse for key, option in options.items()}
 
 
+def as_written(parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """Parsed selection options as JSON values that parse to the same."""
+    lists = {key: list(value) for key, value in parsed.items() if isinstance(value, tuple)}
+    return {**parsed, **lists} | (
+        {"map_bases": dict(lists["map_bases"])} if "map_bases" in lists else {}
+    )
+
+
+def options_of(selection: Selection) -> dict[str, Any]:
+    """Those that are not at their defaults, as they would be written."""
+    values = ((key, getattr(selection, key)) for key in SELECTION)
+    return as_written({key: value for key, value in values if value != getattr(Selection(), key)})
+
+
 def parse_limits(values: Mapping[str, object], place: Callable[[str], str] = str) -> Limits:
     return Limits(**parse_values(values, parsers_of(LIMITS), place))
 
 
 def parse_selection(values: Mapping[str, object], place: Callable[[str], str] = str) -> Selection:
     return checked_selection(parse_values(values, parsers_of(SELECTION), place), place)
+
+
+def parse_choice(values: Mapping[str, object], place: Callable[[str], str] = str) -> dict[str, Any]:
+    """Just the options that are given, with variables and paths resolved, to send elsewhere."""
+    checked_selection(parsed := parse_values(values, parsers_of(SELECTION), place), place)
+    return as_written(parsed)
 
 
 def checked_selection(parsed: Mapping[str, Any], place: Callable[[str], str]) -> Selection:

@@ -17,6 +17,7 @@ FETCH = "user.prefetchd.fetch"
 STRAYS = "user.prefetchd.strays"
 # On a file: the name by which its blocks are kept. To keep blocks, connect to the abstract socket
 # that the statistics name as `keep_socket`. Each line sent is a JSON object of such names, each
-# with all the byte ranges to keep of that file, and is answered with an empty line.
+# with all the byte ranges to keep of that file, and is answered with an empty line. A job
+# says that it uses the mount with an empty object, and the statistics count those as `leases`.
 KEY = "user.prefetchd.key"
 MOST_KEEP_BYTES = 16 << 20  # in one line

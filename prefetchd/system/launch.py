@@ -1,6 +1,7 @@
-"""The command line that runs one of our functions in a new Python process."""
+"""Runs one of our functions in a new Python process."""
 
 import os
+import subprocess
 import sys
 
 _HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -8,5 +9,15 @@ _HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__
 
 def python_running(module: str, function: str) -> list[str]:
     """The process finds this copy of prefetchd, and nothing in its working directory."""
-    start = f"import sys; sys.path.append(sys.argv[1]); from {module} import {function} as f; f()"
-    return [sys.executable, "-P", "-c", start, _HOME]
+    path = "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]"
+    start = f"{path}; from {module} import {function} as f; sys.exit(f())"
+    return [sys.executable, "-c", start, _HOME]
+
+
+def last_words(process: "subprocess.Popen[bytes]") -> str:
+    """What it has written to its stderr so far, which is a pipe, and is then closed."""
+    if process.stderr is None or process.stderr.closed:
+        return ""
+    with process.stderr as pipe:
+        os.set_blocking(pipe.fileno(), False)
+        return (pipe.read() or b"").decode(errors="replace").strip()

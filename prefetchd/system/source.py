@@ -1,14 +1,16 @@
 """What `watch` and `plan` may ask of a filesystem. Every failure is a `PrefetchError`."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import CorruptError
 from ..model import File, FilePlan
+from ..ranges import Range
 from ..settings.units import format_size
 
 T = TypeVar("T")
+Reads = Callable[[str], Mapping[str, Sequence[Range]]]  # of the files in a directory, by name
 
 
 class Polling(NamedTuple):

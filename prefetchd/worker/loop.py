@@ -52,6 +52,8 @@ class Loop:
                     self._start_query(message)
                 elif isinstance(message, Answer | Crash):
                     self._send(message)
+                    if isinstance(message, Answer):
+                        self._queries.pop(-1 - message.id, None)
                 else:
                     events.append(message)
                 if isinstance(message, Setup):
@@ -113,12 +115,17 @@ class Loop:
             from . import queries
 
             try:
-                value = getattr(queries, query.name)(self._hands.mounts, query.subject, call)
+                value = getattr(queries, query.name)(
+                    self._hands.mounts, query.subject, call, *query.details
+                )
                 self.inbox.put(Answer(query.id, value))
             except PrefetchError as error:
                 self.inbox.put(Answer(query.id, error=error))
-            except Exception:
+            except Exception as error:
                 self.inbox.put(Crash(traceback.format_exc()))
+                self.inbox.put(
+                    Answer(query.id, error=PrefetchError(f"a bug in prefetchd: {error!r}"))
+                )
 
         call = Call(-1 - query.id)
         self._queries[call.id] = query

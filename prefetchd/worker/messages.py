@@ -12,8 +12,9 @@ class Query(NamedTuple):
     """Answered by the function of this name in `queries.py`."""
 
     id: int
-    name: Literal["plan", "check", "doctor"]
+    name: Literal["plan", "check", "doctor", "latest", "settle", "traffic", "unselected"]
     subject: Policy
+    details: tuple[object, ...] = ()  # its further arguments
 
 
 class Update(NamedTuple):

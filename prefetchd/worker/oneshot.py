@@ -1,14 +1,15 @@
-"""Has a worker of its own answer one request, for plain synchronous callers."""
+"""A worker of one's own, for plain synchronous callers."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..core.requests import Answer, Setup, Wait
+from ..core.requests import Answer, Forget, Setup, Wait
 from ..errors import PrefetchError, StalledError, TimedOutError
 from ..model import TableStatus
 from ..settings.units import format_duration
-from .messages import Crash, Frames, Query, Update, frame
+from .messages import Crash, Frames, Query, Request, Update, frame
 from .process import WorkerProcess
 
 Progress = Callable[[list[TableStatus]], None]
@@ -20,47 +21,78 @@ def ask_worker(
     timeout: float | None = None,
     progress: Progress | None = None,
 ) -> Any:
-    """The answer's value. Raises its error."""
-    worker = WorkerProcess.obtain()
-    try:
-        worker.socket.sendall(frame(setup) + frame(request))
-        return _await_answer(worker, setup, timeout, progress)
-    except (ConnectionError, EOFError):
-        raise worker.death() from None
-    finally:
-        worker.end()
-        worker.is_gone(within=0.2)
+    with contextlib.closing(OwnWorker(setup)) as worker:
+        return worker.ask(request, timeout, progress)
 
 
-def _await_answer(
-    worker: WorkerProcess, setup: Setup, timeout: float | None, progress: Progress | None
-) -> Any:
-    started, frames = time.monotonic(), Frames()
-    silence = setup.limits.stall_after + 10
-    statuses: dict[object, TableStatus] = {}
-    while True:
-        left = silence if timeout is None else started + timeout - time.monotonic()
-        if timeout is not None and left <= 0:
-            cause = "".join(f"; {status.error}" for status in statuses.values() if status.error)
-            raise TimedOutError(f"not done after {format_duration(timeout)}{cause}")
-        worker.socket.settimeout(min(left, silence))
+class OwnWorker:
+    """It reports once a second, so a caller that keeps it must `listen` now and then."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._process, self._frames = WorkerProcess.obtain(), Frames()
+        self._silence = setup.limits.stall_after + 10
+        self._statuses: dict[object, TableStatus] = {}
+        self.send(setup)
+
+    def close(self) -> None:
+        self._process.end()
+        self._process.is_gone(within=0.2)
+
+    @property
+    def statuses(self) -> list[TableStatus]:
+        return list(self._statuses.values())
+
+    def send(self, request: Request) -> None:
+        with contextlib.suppress(ConnectionError):  # the next read tells why
+            self._process.socket.settimeout(self._silence)
+            self._process.socket.sendall(frame(request))
+
+    def ask(
+        self, request: Wait | Query, timeout: float | None = None, progress: Progress | None = None
+    ) -> Any:
+        """The answer's value. Raises its error."""
+        self.send(request)
+        started = time.monotonic()
+        while True:
+            left = self._silence if timeout is None else started + timeout - time.monotonic()
+            if timeout is not None and left <= 0:
+                cause = "".join(f"; {status.error}" for status in self.statuses if status.error)
+                raise TimedOutError(f"not done after {format_duration(timeout)}{cause}")
+            try:
+                answers = [a for a in self._receive(min(left, self._silence)) if a.id == request.id]
+            except TimeoutError:
+                if left >= self._silence:
+                    raise StalledError(
+                        "the worker has stopped answering; is the mount hung?"
+                    ) from None
+                continue
+            if progress:
+                progress(self.statuses)
+            for answer in answers:
+                self.send(Forget(request.id))
+                if answer.error:
+                    raise answer.error
+                return answer.value
+
+    def listen(self) -> None:
+        """Takes in what it has reported, without waiting. Raises if it has died."""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                list(self._receive(0))
+
+    def _receive(self, seconds: float) -> Iterator[Answer]:
+        self._process.socket.settimeout(seconds)
         try:
-            data = worker.socket.recv(1 << 20)
-        except TimeoutError:
-            if left >= silence:
-                raise StalledError("the worker has stopped answering; is the mount hung?") from None
-            continue
+            data = self._process.socket.recv(1 << 20)
+        except ConnectionError:
+            data = b""
         if not data:
-            raise EOFError
-        for message in frames.feed(data):
-            if isinstance(message, Update) and message.statuses:
-                changed = statuses | dict(message.statuses.items())
-                statuses = {key: status for key, status in changed.items() if status}
-                if progress:
-                    progress(list(statuses.values()))
+            raise self._process.death()
+        for message in self._frames.feed(data):
+            if isinstance(message, Update):
+                changed = self._statuses | dict(message.statuses.items())
+                self._statuses = {key: status for key, status in changed.items() if status}
             elif isinstance(message, Crash):
                 raise PrefetchError(f"this is a bug in prefetchd:\n{message.traceback}")
             elif isinstance(message, Answer):
-                if message.error:
-                    raise message.error
-                return message.value
+                yield message

@@ -44,7 +44,8 @@ class PlanMaker(Reader):
         selection: Selection,
     ) -> None:
         fenced = reading.setup.mode == "follow"
-        super().__init__(mounts, table, [to for _, to in selection.map_bases] if fenced else None)
+        bases = [to for _, to in selection.map_bases] if fenced else None
+        super().__init__(mounts, table, bases, selection.user)
         self._reading, self._post = reading, post
         self._planner = Planner(self, table, selection)
         self._wants: dict[FilePlan, Want] = {}

@@ -6,12 +6,11 @@ of our descriptors but one socket, and nothing ever waits for it without a limit
 
 from __future__ import annotations
 
-import os
 import socket
 import subprocess
 
 from ..errors import PrefetchError
-from ..system.launch import python_running
+from ..system.launch import last_words, python_running
 
 
 class WorkerProcess:
@@ -29,28 +28,26 @@ class WorkerProcess:
 
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
-        # Only for a failure to start: once running, the worker reports through the socket.
-        self._stderr = open(os.memfd_create("prefetchd-worker"), "rb")  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
                 python_running("prefetchd.worker.main", "main"),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                stderr=self._stderr,
+                stderr=subprocess.PIPE,  # for a failure to start; later it uses the socket
                 cwd="/",
                 start_new_session=True,
             )
         self.pid = self._process.pid
 
     def death(self) -> PrefetchError:
-        output = os.pread(self._stderr.fileno(), 1 << 16, 0).decode(errors="replace").strip()
+        output = last_words(self._process)
         cause = f": {output.splitlines()[-1]}" if output else "; was it killed, or out of memory?"
         return PrefetchError(f"the worker process ended{cause}")
 
     def end(self) -> None:
         self._process.kill()
         self.socket.close()
-        self._stderr.close()
+        last_words(self._process)
 
     def is_gone(self, within: float = 0) -> bool:
         try:

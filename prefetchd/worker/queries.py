@@ -1,30 +1,32 @@
-"""The one-off questions that a worker answers: `plan`, `check` and `doctor`."""
+"""The one-off questions that a worker answers, each with a function of its name."""
 
 from dataclasses import replace
 from typing import Any
 
+from ..core.requests import Settled
 from ..errors import NotYetError, PrefetchError
 from ..formats import Planner, TableWatcher, discover
 from ..io.mounts import Mounts
 from ..io.pool import Call
 from ..io.reader import Reader
-from ..model import FilePlan, Limits, Plan, Policy
-from ..ranges import align, total
+from ..model import FilePlan, Limits, Plan, Policy, Reference, Traffic, User
+from ..ranges import Range, align, total
 from ..settings.urls import is_url
 from ..system.source import Source
 from .planning import want_of
+from .reading import blaming
 
 
-def _source(mounts: Mounts, path: str, call: Call) -> Source:
+def _source(mounts: Mounts, path: str, call: Call, user: User | None = None) -> Source:
     if not is_url(path):
-        return _reader(mounts, path, call)
+        return _reader(mounts, path, call, user)
     from ..io.bucket import BucketReader
 
     return BucketReader(path)
 
 
-def _reader(mounts: Mounts, path: str, call: Call) -> Reader:
-    reader = Reader(mounts, path)
+def _reader(mounts: Mounts, path: str, call: Call, user: User | None = None) -> Reader:
+    reader = Reader(mounts, path, None, user)
     reader.begin(call)
     return reader
 
@@ -80,6 +82,46 @@ def check(mounts: Mounts, policy: Policy, call: Call) -> list[dict[str, Any]]:
             result["error"] = error
         results.append(result)
     return results
+
+
+def latest(mounts: Mounts, policy: Policy, call: Call) -> int:
+    source = _source(mounts, policy.path, call)
+    return TableWatcher(source, policy.path).find(policy.selection.reference).version
+
+
+def settle(mounts: Mounts, policy: Policy, call: Call) -> Settled:
+    """The version for a job to open. With both a tag and a number, the tag gives the branch."""
+    path, selection = policy.path, policy.selection
+    reader = _reader(mounts, path, call, selection.user)
+    watcher, (version, tag, branch) = TableWatcher(reader, path), selection.reference
+    if tag is not None and version is not None:
+        tag, branch = None, watcher.find(Reference(tag=tag)).branch
+    try:
+        snapshot = watcher.find(Reference(version, tag, branch))
+    except NotYetError as error:
+        if version is None:
+            raise
+        return Settled(version, watcher.find(Reference(branch=branch)).branch, (), str(error))
+    columns, _ = Planner(reader, path, selection).check(snapshot)
+    return Settled(snapshot.version, snapshot.branch, tuple(columns))
+
+
+def traffic(mounts: Mounts, policy: Policy, call: Call) -> Traffic | None:
+    with blaming(policy.path):
+        return _reader(mounts, policy.path, call).place(policy.path)[1].profile.traffic()
+
+
+def unselected(mounts: Mounts, policy: Policy, call: Call, since: float) -> list[str]:
+    """The columns that anyone has read since then, outside the selection."""
+    reader = _reader(mounts, policy.path, call)
+
+    def reads(directory: str) -> dict[str, list[Range]]:
+        with blaming(directory):
+            real, mount = reader.place(directory)
+            return mount.profile.strays(real, since)
+
+    snapshot = TableWatcher(reader, policy.path).find(policy.selection.reference)
+    return Planner(reader, policy.path, policy.selection).unselected(snapshot, reads)
 
 
 def doctor(mounts: Mounts, policy: Policy, call: Call) -> dict[str, Any]:

@@ -104,11 +104,11 @@ def test_what_is_admitted_is_kept_until_the_demand_ends_or_the_daemon_stays_away
         return mounts.stats(lake.path)["kept_bytes"]
 
     def flood():
-        mounts.drop_page_cache(lake.path)
-        scan(lake.path / "cold")
+        lake.client.put(f"train/{(name := os.urandom(4).hex())}", bytes(24 * MIB))
+        scan(lake.path / name)
+        mounts.drop_page_cache(lake.path / "t.lance")
 
     lake.write(fragments=2, count=300)
-    lake.client.put("train/cold", os.urandom(40 * MIB))
     with daemon(lake.attach("--cache-size", "20MiB", "--keep-for", "8s").policy(columns=ALL)) as d:
         d.wait("t", "--hold", "job")
         lake.write(fragments=2, start=5000, count=300, mode="overwrite")

@@ -118,7 +118,9 @@ def test_the_units_install_run_reload_and_restart(juicefs, home, wheel, boot):
     machine.write(
         "/etc/systemd/system/prefetchd.service.d/quick.conf", "[Service]\nWatchdogSec=3\n"
     )
+    machine.sh("mkdir /mnt/bound; mount --bind /run/prefetchd /mnt/bound")  # as a container does
     machine.sh("systemctl daemon-reload; systemctl restart prefetchd; sleep 5")
+    machine.sh("prefetchd status --socket /mnt/bound/control.sock")
     assert machine.sh("systemctl show -P NRestarts prefetchd") == "0"
     machine.restarts_after("prefetchd", "STOP")
     assert len(json.loads(machine.sh("prefetchd status t --json"))["tables"][0]["holds"]) == 1

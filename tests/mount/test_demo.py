@@ -18,12 +18,13 @@ def test_the_demo_shows_a_warm_scan_that_fetches_nothing(home):
     require_fuse()
     output = run("demo", env={"TMPDIR": str(home)}).stdout
     assert "slowed" in output
+    assert re.search(r"prefetchd exec .*\n.*12288 rows.*\n.* MiB came from the store", output)
     assert re.search(r"warm scan .* fetched 0 B", output)
     assert re.search(r"cold scan .* fetched [\d.]+ MiB", output)
     assert_nothing_left(home)
 
 
-@pytest.mark.parametrize("stage", ["Writing", "Starting the daemon", "Committing"])
+@pytest.mark.parametrize("stage", ["Writing", "$ prefetchd exec", "Committing"])
 def test_ctrl_c_leaves_nothing_behind(home, stage):
     require_fuse()
     demo = start("demo", env={"TMPDIR": str(home)})

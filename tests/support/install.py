@@ -26,7 +26,9 @@ def install_wheel(home):
     shutil.copytree(
         sysconfig.get_path("purelib"),
         packages,
-        ignore=shutil.ignore_patterns("*prefetchd*", "mypy*", "matplotlib*", "juicefs*"),
+        ignore=shutil.ignore_patterns(
+            "*prefetchd*", "mypy*", "matplotlib*", "juicefs*", "torch*", "kubernetes*"
+        ),
         copy_function=_link_or_copy,
         dirs_exist_ok=True,
     )

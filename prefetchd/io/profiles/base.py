@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from ...model import File, Limits, Want
+from ...model import File, Limits, Traffic, Want
 from ...ranges import Range, Ranges, align, split
 from ...system.mountinfo import MountEntry
 from ...system.source import Polling
@@ -115,6 +115,13 @@ class Profile:
 
     def statistics(self) -> dict[str, Any]:
         """The mount's own counters, for `doctor`."""
+        return {}
+
+    def traffic(self) -> Traffic | None:
+        return None
+
+    def strays(self, directory: str, since: float) -> dict[str, list[Range]]:
+        """Some of the reads since that time of blocks that nobody keeps, by file."""
         return {}
 
     def findings(self) -> list[Finding]:

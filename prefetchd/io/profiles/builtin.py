@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ...model import File, Limits, Want
+from ...model import File, Limits, Traffic, Want
 from ...ranges import Range, Ranges, align, intersect, merge, split
 from ...system import attributes
 from ...system.mountinfo import MountEntry, MountTable
@@ -63,6 +63,17 @@ class BuiltIn(Profile):
     def statistics(self) -> dict[str, Any]:
         stats = self._stats()
         return {name: stats[name] for name in ("cached_bytes", "hits", "misses", "origin_bytes")}
+
+    def traffic(self) -> Traffic | None:
+        stats, names = self._stats(), ("origin_bytes", "hit_bytes", "miss_bytes")
+        return Traffic(*(stats[name] for name in names)) if self._is_current else None
+
+    def strays(self, directory: str, since: float) -> dict[str, list[Range]]:
+        files = json.loads(os.getxattr(directory, attributes.STRAYS)) if self._is_current else {}
+        late = {
+            name: [(a, b) for a, b, at in reads if at >= since] for name, reads in files.items()
+        }
+        return {name: reads for name, reads in late.items() if reads}
 
     def pieces(self, file: File, ranges: Ranges) -> Iterable[Range]:
         return split(align(ranges, self.block_size, file.size), self.stride)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 CHUNK_BYTES = 64 << 20
 _INFO = 1003  # the text form; the JSON form (1005) also sends a HEAD request to the store
 _CACHE = 1004
+_FETCHED = re.compile(rb"^juicefs_object_request_data_bytes_GET\S* (\S+)$", re.MULTILINE)
 _COUNTER = re.compile(rb"^juicefs_blockcache_(\w+) (\S+)$", re.MULTILINE)
 _OBJECT = re.compile(
     r"^\t(\d+):\t(?:(?:[^\t]*/)?(chunks/[^\t]+))?\t(\d+)\t(\d+)\t(\d+)$", re.MULTILINE
@@ -93,6 +94,11 @@ def read_counters(point: str) -> Counters | None:
         return Counters(*(int(float(found[name.encode()])) for name in Counters._fields))
     except (KeyError, ValueError):
         return None
+
+
+def read_fetched(point: str) -> int:
+    """The bytes that it has had from its store."""
+    return sum(int(float(size)) for size in _FETCHED.findall(_contents(point, "stats") or b""))
 
 
 def can_ask(point: str) -> bool:

@@ -14,7 +14,7 @@ from .footer import Footer
 from .fragments import Need
 from .locations import Locations, bypassed, is_remote
 from .proto import decode
-from .pylance import LanceRefusal, asking_lance
+from .pylance import LanceRefusal, asking_lance, too_old
 from .schema import Schema
 
 _IN_FILE, _PACKED, _DEDICATED, _EXTERNAL, _MANAGED, _MANAGED_IN_BASE = range(6)
@@ -106,7 +106,7 @@ def _descriptors(file: File, names: list[str]) -> list[tuple[int, int, int, int,
                 for array in _descriptor_arrays(column)
             ]
     except LanceRefusal as error:
-        problem = f"its blob descriptors cannot be read ({error})"
+        problem = f"its blob descriptors cannot be read ({too_old('that') or error})"
         raise CorruptError(f"{file.path}: {problem}", file.path) from None
     if not found:
         raise CorruptError(f"{file.path}: it has no blob descriptors", file.path)

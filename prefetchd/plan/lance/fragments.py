@@ -35,7 +35,7 @@ class FragmentReader:
     """Reads fragments for one schema, projection and set of bases."""
 
     def __init__(self, projection: Projection) -> None:
-        self._projection = projection
+        self.projection = projection
         # Most files of a table list the same fields, and a wide table lists thousands.
         self._columns: dict[tuple[bytes, bytes], FileColumns | str | None] = {}
         self._known: dict[bytes, Fragment] = {}
@@ -96,7 +96,7 @@ class FragmentReader:
         if key not in self._columns:
             lists = decode("DataFileColumns", file.SerializeToString(), manifest_path)
             ids, indices = list(lists.fields), list(lists.column_indices)
-            columns: FileColumns | str | None = self._projection.in_file(ids, indices)
+            columns: FileColumns | str | None = self.projection.in_file(ids, indices)
             if not ids or (columns is not None and len(ids) != len(indices)):
                 columns = "files whose columns the manifest does not list are warmed whole"
             if not file.fields:  # listed unpacked, if at all, so the key does not tell them apart

@@ -7,7 +7,7 @@ from operator import attrgetter
 from ...errors import FileMissingError, UnreachableError
 from ...model import FilePlan, Plan, Selection, Snapshot, Steps
 from ...ranges import total
-from ...system.source import Source
+from ...system.source import Reads, Source
 from ..columns import Column, select_leaves
 from ..parts import Part, few_warnings, merged_files, refuse_options, require_if_whole, summed_costs
 from ..steps import steps_of
@@ -59,6 +59,16 @@ class LancePlanner:
     def check(self, snapshot: Snapshot) -> tuple[list[str], list[str]]:
         view = self._open(snapshot).view
         return [unit.path for unit in view.schema.units(view.selected)], view.warnings
+
+    def unselected(self, snapshot: Snapshot, reads: Reads) -> list[str]:
+        from .strays import stray_columns
+
+        data = f"{snapshot.root}/data"
+        if not (by_path := {f"{data}/{name}": own for name, own in reads(data).items()}):
+            return []
+        version = self._open(snapshot)
+        known = version.manifest, version.locations, version.view.schema, version.view.matching
+        return stray_columns(self._source, *known, by_path)
 
     def plan(self, snapshot: Snapshot) -> Plan:
         version = self._open(snapshot)

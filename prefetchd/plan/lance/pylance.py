@@ -6,6 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_NEEDED = 15  # the release whose filters and blob descriptors the planner follows
+
+
+def too_old(feature: str) -> str | None:
+    """Why `feature` cannot be used beside the installed pylance, if it cannot."""
+    from importlib.metadata import version
+
+    if int((found := version("pylance")).partition(".")[0]) >= _NEEDED:
+        return None
+    fix = "upgrade it, or install prefetchd in an environment of its own"
+    return f"{feature} needs pylance {_NEEDED} or later, and this is {found}; {fix}"
+
 
 class LanceRefusal(Exception):
     """pylance raised an error, or panicked."""

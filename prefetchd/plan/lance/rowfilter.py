@@ -9,7 +9,7 @@ from ...model import Snapshot
 from ...system.source import Source
 from ..columns import Column
 from .fragments import Fragment
-from .pylance import LanceRefusal, asking_lance
+from .pylance import LanceRefusal, asking_lance, too_old
 from .schema import Schema
 
 _READ = re.compile(r"projection=\[(.*?)\], (source=stream|\w+=)", re.DOTALL)
@@ -22,6 +22,8 @@ class ScanShape(NamedTuple):
 
 class RowFilter:
     def __init__(self, source: Source, table: str, where: str) -> None:
+        if problem := too_old("a filter (--where)"):
+            raise UsageError(problem, table)
         self._source = source
         self._table = table
         self._where = where

@@ -83,6 +83,12 @@ class Projection:
         for top, ids in self._units:
             self._wanted |= dict.fromkeys([top.id, *ids], top.id)
 
+    @property
+    def with_payloads(self) -> set[int]:
+        """The top-level ids of the blob columns whose payloads are wanted."""
+        blobs = self._schema.inline_blobs | self._schema.described_blobs
+        return {self._wanted[id_] for id_ in blobs & self._wanted.keys() if self._payloads}
+
     def in_file(self, field_ids: Sequence[int], indices: Sequence[int]) -> FileColumns | None:
         """None if the file is not opened. Legacy files have no `indices`."""
         held, wanted = set(field_ids), dict(self._wanted)

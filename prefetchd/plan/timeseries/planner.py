@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import CorruptError
 from ...model import File, FilePlan, Plan, Selection, Snapshot, Steps
 from ...ranges import merge, subtract
-from ...system.source import Source
+from ...system.source import Reads, Source
 from ..columns import MAX_NESTING, Column, select_leaves
 from ..parts import (
     Part,
@@ -85,6 +85,9 @@ class TimeSeriesPlanner:
             if self._selection.partial
             else Steps(),
         )
+
+    def unselected(self, snapshot: Snapshot, reads: Reads) -> list[str]:
+        return []  # only the selected columns' places are kept of a footer
 
     def _read_footers(self, segments: list[Segment], layout: Layout, columns: list[str]) -> None:
         if columns != self._columns:

@@ -1,0 +1,151 @@
+"""`prefetchd exec`.
+
+This process only runs the command. An attendant, forked first, does the rest and lasts as long as
+the command does, so that neither's death ends the other.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import queue
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+from ..errors import PrefetchError, UsageError
+from ..job import command
+from ..settings import options
+from ..settings.units import parse_size, printable
+from . import flags
+from .output import complain, conclude
+from .progress import Progress
+from .selection import add_selection, checked_choice, flag
+
+_CLOSING_SECONDS = 20
+
+
+def configure_exec(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s TABLE [options] -- COMMAND..."
+    add = parser.add_argument
+    add("table", metavar="TABLE", help="a bucket's URL, a path, or a policy's name")
+    add("--wait", action="store_true", help="start the command only once the table is warm")
+    add("--cache-dir", metavar="DIR", help="for a URL (default: under $XDG_CACHE_HOME)")
+    add("--cache-size", metavar="SIZE", help="for a URL (default: 80%% of the free space)")
+    flags.add_timeout(parser)
+    flags.add_socket(parser)
+    add_selection(parser)
+
+
+def exec(args: argparse.Namespace) -> NoReturn:
+    if not args.command:
+        raise UsageError("there is no command to run; put it after --, as in `-- python train.py`")
+    if not shutil.which(args.command[0]) and not os.path.exists(args.command[0]):
+        complain("error", f"{args.command[0]}: command not found")
+        sys.exit(127)
+    ours, theirs = socket.socketpair()
+    if os.fork() == 0:
+        ours.close()
+        _attend(args, theirs)
+    theirs.close()
+    reply = json.loads(ours.makefile().readline() or "{}")
+    if "error" in reply:
+        _await_end(ours)
+        raise PrefetchError.from_json(reply["error"])
+    if not reply:
+        raise PrefetchError("the process that prepares the table ended; was it killed?")
+    inherited = {name: value for name, value in os.environ.items() if name != "PREFETCHD_BRANCH"}
+    try:
+        code = command.run(args.command, inherited | reply["env"], lambda pid: _tell(ours, pid))
+    except OSError as error:
+        complain("error", f"{args.command[0]}: {error.strerror}")
+        code = 126
+    _tell(ours, 0)
+    _await_end(ours)
+    command.end_as(code)
+
+
+def _tell(link: socket.socket, message: object) -> None:
+    with contextlib.suppress(OSError):
+        link.sendall(json.dumps(message).encode() + b"\n")
+
+
+def _await_end(link: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        link.settimeout(_CLOSING_SECONDS)
+        link.recv(1)
+
+
+def _attend(args: argparse.Namespace, link: socket.socket) -> NoReturn:
+    try:
+        os.setsid()
+        for descriptor in (0, 1):
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        # A scheduler signals all of a job's processes, and the command may need time to end.
+        for number in (
+            signal.SIGINT,
+            signal.SIGTERM,
+            signal.SIGHUP,
+            signal.SIGUSR1,
+            signal.SIGUSR2,
+        ):
+            signal.signal(number, lambda *_: None)
+        _serve(args, link)
+    except PrefetchError as error:
+        _tell(link, {"error": error.to_json()})
+    except OSError:
+        pass  # such as a closed stderr
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
+
+
+def _serve(args: argparse.Namespace, link: socket.socket) -> None:
+    from ..job.use import Ask, Use
+
+    def listen() -> None:
+        """First the command's process id, and then 0 when it has ended."""
+        pid = 0
+        with contextlib.suppress(OSError):
+            for line in link.makefile():
+                if not (pid := int(line)):
+                    ends.put(None)
+                    return
+        if not pid:
+            os._exit(0)  # all that was started here ends when its socket closes
+        started = _start_time(pid)  # our parent was killed
+        while started and _start_time(pid) == started:
+            time.sleep(0.1)
+        ends.put(None)
+
+    ends: queue.SimpleQueue[None] = queue.SimpleQueue()
+    threading.Thread(target=listen, daemon=True).start()
+    parsers = {
+        "cache_dir": options.absolute_path,
+        "cache_size": options.quantity(parse_size, "1MiB"),
+    }
+    cache = options.parse_values({key: getattr(args, key) for key in parsers}, parsers, flag)
+    places = args.socket, cache.get("cache_dir"), cache.get("cache_size")
+    ask = Ask(options.text(args.table), checked_choice(args), args.wait, args.timeout, *places)
+    with contextlib.closing(Use(ask, lambda message: complain("warning", message))) as use:
+        with (progress := Progress([])):
+            warmer = use.start(progress.show)
+        conclude(use.tables, require_verified=False)
+        version, branch, *_ = warmer.settled
+        env = {"PREFETCHD_PATH": warmer.subject.path, "PREFETCHD_VERSION": str(version)}
+        _tell(link, {"env": env | ({"PREFETCHD_BRANCH": branch} if branch else {})})
+        ends.get()
+        print(f"prefetchd: {printable(str(use.report()))}", file=sys.stderr, flush=True)
+
+
+def _start_time(pid: int) -> bytes | None:
+    """It tells a process from a later one with the same id. None once it has ended."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+        return None if fields[0] == b"Z" else fields[19]
+    return None

@@ -1,0 +1,45 @@
+"""The flags that select a part of a table."""
+
+import argparse
+from collections.abc import Collection
+from typing import Any
+
+from ..settings import options
+
+_SPELLINGS = {"blobs": "--no-blobs", "map_bases": "--map-base"}
+_NAME_LISTS = ("columns", "exclude_columns")
+
+
+def flag(key: str) -> str:
+    return _SPELLINGS.get(key, f"--{key.replace('_', '-')}")
+
+
+def add_selection(
+    parser: argparse.ArgumentParser, keys: Collection[str] = options.SELECTION
+) -> None:
+    group = parser.add_argument_group("selection")
+    for key in keys:
+        option = options.SELECTION[key]
+        how: dict[str, Any] = {"metavar": option.metavar}
+        if option.metavar is None:
+            how = {"action": "store_false" if key == "blobs" else "store_true", "default": None}
+        elif key in (*_NAME_LISTS, "map_bases"):
+            how["action"] = "append"
+        flags = ["-c", flag(key)] if key == "columns" else [flag(key)]
+        group.add_argument(*flags, dest=key, help=option.help, **how)
+
+
+def add_own_selection(parser: argparse.ArgumentParser) -> None:
+    """For a command that has a `--version` of its own."""
+    add_selection(parser, [key for key in options.SELECTION if key != "version"])
+
+
+def chosen_in(args: argparse.Namespace) -> dict[str, Any]:
+    chosen = {key: vars(args)[key] for key in options.SELECTION if vars(args).get(key) is not None}
+    for key in chosen.keys() & _NAME_LISTS:
+        chosen[key] = [name for text in chosen[key] for name in options.split_names(text)]
+    return chosen
+
+
+def checked_choice(args: argparse.Namespace) -> dict[str, Any]:
+    return options.parse_choice(chosen_in(args), flag)

@@ -1,0 +1,79 @@
+"""What a request is about: tables of the config, or a job's own selection of one."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..control.server import Caller
+from ..core.requests import Settled
+from ..errors import UsageError
+from ..model import Policy, Selection
+from .fields import Json, optional, required
+from .fleet import Fleet, Target
+from .jobs import chosen_selection, job_policy
+
+_LONGEST_NAME = 4096
+
+
+class Subject(NamedTuple):
+    targets: Sequence[Target]
+    version: int | None
+    settled: Settled | None = None  # always, for a job's own selection
+
+
+def named(request: Json) -> tuple[str, str]:
+    name = required(request, "name", str)
+    path = optional(request, "path", str) or name
+    if max(len(name), len(path)) > _LONGEST_NAME:
+        raise UsageError(f"a table's name or path may have {_LONGEST_NAME} characters at most")
+    return name, path
+
+
+def only_table(targets: Sequence[Target]) -> str:
+    policy, path = targets[0]
+    if policy.is_glob and not path:
+        raise UsageError(f'"{policy.name}" is a glob; name one table by its path')
+    return path or policy.path
+
+
+@contextlib.asynccontextmanager
+async def subject_of(
+    fleet: Fleet, request: Json, caller: Caller, for_a_run: bool = False
+) -> AsyncIterator[Subject]:
+    """`for_a_run`, it is one version of one table, of which a part will do."""
+
+    async def settle(policy: Policy) -> Settled:
+        selection = (
+            policy.selection if version is None else replace(policy.selection, version=version)
+        )
+        return await fleet.settle(
+            replace(policy, selection=selection), lambda: caller.send("progress", [])
+        )
+
+    (name, path), version = named(request), optional(request, "version", int)
+    chosen, targets = optional(request, "selection", dict) or {}, fleet.find(name, path)
+    base: Selection | None = None
+    if targets and (chosen or for_a_run):
+        policy, path = targets[0].policy, only_table(targets)
+        base = policy.selection if policy.name == name or not chosen else None
+    if targets and not chosen and not for_a_run:
+        yield Subject(targets, version)
+        return
+    if targets and not chosen:
+        is_refused = fleet.statuses(targets[:1])[0].state == "over_budget"
+        if not (is_refused and fleet.takes_jobs(path)):
+            settled = await settle(replace(policy, path=path))
+            yield Subject([Target(own, path) for own, _ in targets], settled.version, settled)
+            return
+    is_no_path = "/" not in name and not chosen and not fleet.takes_jobs(path)
+    if not targets and (is_no_path or not path.startswith("/")):
+        raise fleet.unknown(name)
+    selection = chosen_selection(chosen | ({"partial": True} if for_a_run else {}), base)
+    path = "/" + os.path.normpath(path).lstrip("/")
+    with fleet.serving(asked := job_policy(path, selection, caller.user)):
+        settled = await settle(asked)
+    pinned = replace(selection, version=None, tag=None, branch=settled.branch)
+    with fleet.serving(job := job_policy(path, pinned, caller.user)):
+        yield Subject([Target(job, path)], settled.version, settled)

@@ -1,0 +1,129 @@
+"""The files under deploy/, and an install beside an old pylance on the oldest Python."""
+
+import argparse
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from prefetchd.cli import _COMMANDS
+from prefetchd.settings.config import load_config
+
+from ..support import mounts, slurm
+from ..support.commands import run
+from ..support.install import CHECKOUT
+from ..support.processes import require
+from ..support.sites import write
+from .test_exec import JOB, mounts_under
+
+DEPLOY = CHECKOUT / "deploy"
+
+
+def test_the_kubernetes_files_are_valid_and_agree_with_the_product(tmp_path):
+    objects = [
+        own for file in DEPLOY.glob("kubernetes/*") for own in yaml.safe_load_all(file.read_text())
+    ]
+    assert sorted(own["kind"] for own in objects) == ["ConfigMap", "DaemonSet", "Job"]
+    for own in objects:
+        kubernetes_validate.validate(own, "1.31", strict=True)
+        if own["kind"] == "ConfigMap":
+            (tmp_path / "c.toml").write_text(own["data"]["prefetchd.toml"])
+            assert load_config(str(tmp_path / "c.toml")).mounts["/mnt/prefetchd/lake"].job_budget
+            continue
+        pod = own["spec"]["template"]["spec"]
+        for container in pod["containers"]:
+            assert {m["name"] for m in container["volumeMounts"]} <= {
+                v["name"] for v in pod["volumes"]
+            }
+            name, *words = container["args"]
+            module = importlib.import_module(f"prefetchd.cli.{_COMMANDS[name][0]}")
+            getattr(module, f"configure_{name}")(parser := argparse.ArgumentParser())
+            parser.parse_args(words[: words.index("--")] if "--" in words else words)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(objects[0] | {"typo": 1}, "1.31", strict=True)
+
+
+def test_what_the_containerfile_copies_builds_a_wheel(tmp_path):
+    copies = re.findall(
+        r"^COPY (?!--)(.+) /source/(\S*)$", (DEPLOY / "Containerfile").read_text(), re.M
+    )
+    for sources, target in copies:
+        subprocess.run(["cp", "-r", *sources.split(), tmp_path / target], cwd=CHECKOUT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=tmp_path, check=True
+    )
+    assert list(tmp_path.glob("dist/prefetchd-*.whl"))
+
+
+def test_the_slurm_recipe_gives_every_task_one_version(lake):
+    lake.write()
+    lake.write(start=100)
+    with slurm.cluster(lake.env | {"XDG_CACHE_HOME": str(lake.home / "cache")}) as env:
+        argv = [
+            "sbatch",
+            "--wait",
+            "--ntasks-per-node=2",
+            "--output",
+            output := lake.home / "output",
+        ]
+        argv += [
+            DEPLOY / "slurm/train.sbatch",
+            lake.url,
+            "id,score",
+            sys.executable,
+            "-c",
+            JOB,
+            "id",
+        ]
+        done = subprocess.run(argv, env=env, cwd="/", timeout=120, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr + output.read_text()
+    lines = output.read_text().splitlines()
+    assert (
+        lines.count(f"2 {sum(range(0, 200, 3))}")
+        == sum("came from the store" in x for x in lines)
+        == 2
+    )
+    assert mounts_under(lake.home) == []
+
+
+def test_it_runs_on_python_3_10_beside_pylance_0_38(home, wheel):
+    old = Path(sys.prefix, "oldest/bin/python")
+    require(
+        old.exists(), "Python 3.10 is not installed; scripts/setup --test needs micromamba for it"
+    )
+    (built,) = wheel.parents[2].glob("*.whl")
+    pip = [old, "-m", "pip", "install", "--no-index", "--prefix", home / "prefix", built]
+    subprocess.run(pip, check=True, capture_output=True)  # so all that it needs is there already
+    (packages,) = home.glob("prefix/lib/*/site-packages")
+    options = {"command": home / "prefix/bin/prefetchd", "env": {"PYTHONPATH": str(packages)}}
+    write(home / "origin/t", fragments=2, count=1000, data_storage_version="2.0")
+    (home / "c.toml").write_text(f'[tables.t]\npath = "{home}/origin/t"\n')
+    run("check", "--config", home / "c.toml", **options)
+    assert (
+        "does not apply"
+        in run("plan", home / "origin/t", "--since", "2026-01-31T12:00Z", code=2, **options).stderr
+    )
+    assert (
+        "this is 0.38"
+        in run("plan", home / "origin/t", "--where", "id < 5", code=2, **options).stderr
+    )
+    with mounts.builtin_mount(home / "origin") as mount:
+        words = [
+            "exec",
+            mount.path / "t",
+            "-c",
+            "id,score",
+            "--wait",
+            "--",
+            old,
+            "-c",
+            JOB,
+            "id",
+            "score",
+        ]
+        assert "and 100% of" in run(*words, **options).stderr
