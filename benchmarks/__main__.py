@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
-from . import bucket, chart, overheads, partial, planning, starting, warming
+from . import bucket, chart, overheads, partial, planning, staged, starting, training, warming
 
 SUITES = {
+    "training": training.training,
+    "staged": staged.staged,
     "juicefs": warming.juicefs,
     "rclone": warming.rclone,
     "bucket": warming.bucket,
@@ -13,7 +15,8 @@ SUITES = {
     "requests": bucket.requests,
     "hits": bucket.hits,
     "start": bucket.start,
-    "partial": partial.partial,
+    "partial": partial.builtin,
+    "partial-others": partial.others,
     "exec": starting.starting,
     "planning": planning.planning,
     "idle": overheads.idle,
@@ -25,12 +28,10 @@ SUITES = {
 parser = argparse.ArgumentParser("benchmarks/run", description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
 parser.add_argument("--runs", type=int, default=3, help="how many to take the median of")
-parser.add_argument("--chart", type=Path, help="write the juicefs and rclone suites as an SVG")
+parser.add_argument("--chart", type=Path, help="write the training suite as an SVG")
 args = parser.parse_args()
 if unknown := set(args.suites) - SUITES.keys():
     parser.error(f"no suite {min(unknown)}; choose from {', '.join(SUITES)}")
 results = {name: SUITES[name](args.runs) for name in args.suites or SUITES}
-if args.chart:
-    args.chart.write_text(
-        chart.bars({k: results[k] for k in ("juicefs", "rclone") if k in results})
-    )
+if args.chart and "training" in results:
+    args.chart.write_text(chart.bars(results["training"]))

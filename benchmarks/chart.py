@@ -1,30 +1,28 @@
-"""The one chart of docs/performance.md."""
+"""The one chart of the README."""
 
 from collections.abc import Mapping
 from html import escape
 
-from .warming import Result
+from .training import Epochs
 
-_LEFT, _WIDTH, _ROW = 170, 400, 26
+_LEFT, _WIDTH, _ROW = 150, 380, 26
+_TITLE = "Seconds from launch to the end of epoch 1, and how busy the GPU is in epoch 2"
 
 
-def bars(groups: Mapping[str, Mapping[str, Result]]) -> str:
-    longest = max(result.seconds for group in groups.values() for result in group.values())
-    shapes, y = [], 8
-    for title, group in groups.items():
-        shapes.append(f'<text x="8" y="{y + 17}" font-weight="bold">On {title}</text>')
-        for name, result in group.items():
-            y += _ROW
-            width = _WIDTH * result.seconds / longest
-            colour = "#1f6fb2" if "prefetchd" in name else "#9aa4ad"
-            label = f"{result.seconds:.1f} s, {result.fetched / 2**20:,.0f} MiB"
-            shapes += [
-                f'<text x="{_LEFT - 8}" y="{y + 14}" text-anchor="end">{escape(name)}</text>',
-                f'<rect x="{_LEFT}" y="{y}" width="{width:.0f}" height="19" fill="{colour}"/>',
-                f'<text x="{_LEFT + width + 6:.0f}" y="{y + 14}">{label}</text>',
-            ]
-        y += _ROW + 6
-    size = f'width="{_LEFT + _WIDTH + 150}" height="{y}"'
+def bars(results: Mapping[str, Epochs]) -> str:
+    longest = max(result.first_end for result in results.values())
+    shapes, y = [f'<text x="8" y="22" font-weight="bold">{_TITLE}</text>'], 8
+    for name, result in results.items():
+        y += _ROW
+        width = _WIDTH * result.first_end / longest
+        colour = "#1f6fb2" if "exec" in name else "#9aa4ad"
+        label = f"{result.first_end:.1f} s, {result.later_busy:.0%} busy"
+        shapes += [
+            f'<text x="{_LEFT - 8}" y="{y + 14}" text-anchor="end">{escape(name)}</text>',
+            f'<rect x="{_LEFT}" y="{y}" width="{width:.0f}" height="19" fill="{colour}"/>',
+            f'<text x="{_LEFT + width + 6:.0f}" y="{y + 14}">{label}</text>',
+        ]
+    size = f'width="{_LEFT + _WIDTH + 130}" height="{y + _ROW + 6}"'
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     )

@@ -5,17 +5,17 @@ import statistics
 
 from tests.support import mounts
 from tests.support.commands import daemon
-from tests.support.proxy import proxy
-from tests.support.sites import site, write
+from tests.support.lakes import Lake
+from tests.support.sites import write
 
 from .bucket import slowed_lake, takes
-from .objects import object_server
 from .report import MIB, table
-from .warming import LINK, NAME, Place, rclone_version
+from .warming import NAME, Place, prepared
 
-_FRAGMENTS, _ROWS, _TAKEN = 20, 800, 4000
+_FRAGMENTS, _ROWS, _TAKEN = 20, 800, 2000
 _PLAN_MIB = _FRAGMENTS * _ROWS * 30_000 / MIB
 _SHARES = (0.1, 0.25, 0.5, 0.75, 1.15)  # the last leaves the default budget room for all
+_HEADING = ["Cache / plan", "Origin bytes", "Speed"]
 _JUICEFS = ("--prefetch", "0", "--max-readahead", "1", "--cache-eviction", "none")
 _RCLONE = ("--buffer-size", "0", "--vfs-read-chunk-size", "128k")
 
@@ -29,7 +29,10 @@ def _epoch(
     return (place.proxy.settle(0.3) - before).bytes_down, _TAKEN / seconds
 
 
-def _through(place: Place, share: float, options: tuple[str, ...], runs: int) -> list[float]:
+def _against(
+    lake: Lake, place: Place, share: float, options: tuple[str, ...], runs: int
+) -> list[float]:
+    """Origin bytes and speed, as ratios to the same takes on the bucket just before."""
     size = round(share * _PLAN_MIB)
     sized = {
         "bucket": ("--cache-size", f"{size}MiB"),
@@ -40,37 +43,29 @@ def _through(place: Place, share: float, options: tuple[str, ...], runs: int) ->
         policy = {"path": mount.path / NAME, "columns": ["id", "fat"], "partial": True}
         with daemon({"daemon": {"poll": "1s"}, "tables.t": policy}) as d:
             d.wait()
-            takes(mount.path / NAME, _FRAGMENTS * _ROWS if place.kind == "bucket" else _TAKEN)
+            takes(mount.path / NAME, _TAKEN)  # after which the cache is full, and stays as it is
             samples = []
             for seed in range(1, runs + 1):
+                direct = _epoch(lake, lake.url, seed, lake.env)
                 mounts.drop_page_cache(mount.path)  # a real table does not fit in memory
-                samples.append(_epoch(place, mount.path / NAME, seed))
+                own = _epoch(place, mount.path / NAME, seed)
+                samples.append([ours / theirs for ours, theirs in zip(own, direct, strict=True)])
     return list(map(statistics.median, zip(*samples, strict=True)))
 
 
-def partial(runs: int) -> None:
-    rows = []
+def builtin(runs: int) -> None:
+    """The shares that have no target are run once."""
+    with slowed_lake(_FRAGMENTS, _ROWS) as lake:
+        rows = ([s, *_against(lake, lake, s, (), runs if s in (0.1, 0.5) else 1)] for s in _SHARES)
+        table("The built-in mount, against s3://", _HEADING, rows)
+
+
+def others(runs: int) -> None:
     with contextlib.ExitStack() as stack:
         lake = stack.enter_context(slowed_lake(_FRAGMENTS, _ROWS))
-        direct = [_epoch(lake, lake.url, seed, lake.env) for seed in range(1, runs + 1)]
-        size, speed = map(statistics.median, zip(*direct, strict=True))
-        juicefs, rclone = (stack.enter_context(site(kind)) for kind in ("juicefs", "rclone"))
-        juicefs.proxy = stack.enter_context(
-            proxy(stack.enter_context(object_server(juicefs.store.directory)))
-        )
-        for place in (juicefs, rclone):
+        for kind, advised in (("juicefs", _JUICEFS), ("rclone", _RCLONE)):
+            place = stack.enter_context(prepared(kind, fragments=0))
             write(place.url, _FRAGMENTS, count=_ROWS, fat_bytes=30_000)
-            place.proxy.set(**LINK)
-        mounted = {
-            "Built-in": (lake, (), _SHARES, runs),
-            "JuiceFS, as advised": (juicefs, _JUICEFS, _SHARES, 1),
-            "JuiceFS, by default": (juicefs, (), (0.5,), 1),
-            f"{rclone_version()}, as advised": (rclone, _RCLONE, _SHARES, 1),
-            f"{rclone_version()}, by default": (rclone, (), (0.5,), 1),
-        }
-        for name, (place, options, shares, count) in mounted.items():
-            for share in shares:
-                own_size, own_speed = _through(place, share, options, count)
-                rows.append([name, share, own_size / size, own_speed / speed])
-    title = f"Against s3://, which took {speed:.0f} rows a second and {size / _TAKEN:.0f} B a row"
-    table(title, ["Mount", "Cache / plan", "Origin bytes", "Speed"], rows)
+            for options, shares in ((advised, _SHARES), ((), (0.5,))):
+                rows = ([share, *_against(lake, place, share, options, 1)] for share in shares)
+                table(f"{kind} {' '.join(options)}, against s3://", _HEADING, rows)

@@ -1,5 +1,6 @@
 """Timing, and tables of results."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -27,7 +28,7 @@ def interleaved(runs: int, **measures: Callable[[], float]) -> dict[str, float]:
 
 def table(title: str, heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n{title}\n")
-    for row in (heading, ["---"] * len(heading), *rows):
+    for row in itertools.chain([heading, ["---"] * len(heading)], rows):
         print(f"| {' | '.join(map(_cell, row))} |", flush=True)
 
 

@@ -85,6 +85,10 @@ class _LanceInDatabase:
 def _lance_planner(source: Source, table: str, selection: Selection) -> _Planner:
     from .plan.lance.planner import LancePlanner
 
+    if selection.staged:
+        from .plan.lance.staged import StagedPlanner
+
+        return StagedPlanner(source, table, selection)
     return LancePlanner(source, table, selection)
 
 

@@ -50,6 +50,7 @@ class Selection:
     until: str | None = None
     partial: bool = False
     user: User | None = None  # for a job's own: only files that this user may read are touched
+    staged: float | None = None  # in place of a version's files: those unlisted for up to so long
 
     @property
     def reference(self) -> Reference:
@@ -77,6 +78,7 @@ class Policy:
     selection: Selection
     priority: int = 0
     literal: bool = False  # whether `path` is no glob, whatever characters it has
+    staged: float | None = None  # for how long files that no manifest lists are warmed too
 
     @property
     def is_job(self) -> bool:
@@ -243,6 +245,7 @@ class TableStatus(NamedTuple):
     seconds_left: int | None = None
     why_unverified: str | None = None  # for a table that is warm and not verified
     admitted_bytes: int = 0  # of the planned ones
+    staged_bytes: int = 0  # warmed in files that no manifest lists yet
 
     @property
     def version(self) -> int | None:

@@ -88,6 +88,7 @@ def _notes(table: dict[str, Any]) -> list[str]:
     if "selection" in table:
         chosen = {"columns": ["all"]} | table["selection"]
         notes.append("; ".join(f"{key}: {_plain(value)}" for key, value in chosen.items()))
+    notes += [f"staged: {format_size(size)}"] if (size := table.get("staged_bytes")) else []
     notes += [f"share: {table['share']}"] if table["share"] else []
     notes += [f"warning: {warning}" for warning in table["warnings"]]
     for hold in table.get("holds", ()):

@@ -31,6 +31,7 @@ _GAUGES: dict[str, tuple[str, Callable[[TableStatus], float | None]]] = {
     "warm_version": ("The last version that was warm", lambda status: status.warm_version),
     "planned_bytes": ("Bytes in the plan", lambda status: status.planned_bytes),
     "admitted_bytes": ("Those that the budget has room for", lambda status: status.admitted_bytes),
+    "staged_bytes": ("Bytes warmed in files not yet committed", lambda status: status.staged_bytes),
     "done_bytes": ("Bytes of the plan that are read", lambda status: status.done_bytes),
     "cache_bytes": ("What the plan takes of the budget", lambda status: status.cache_bytes),
     "shortfall_bytes": ("What the budget lacks", lambda status: status.shortfall_bytes),

@@ -22,6 +22,7 @@ class Bid(NamedTuple):
     ] = ()  # after how many files it may be cut. With none, it is all or nothing
     narrow_steps: int = 0
     allowance: int | None = None  # for all such bids together, beyond what others have taken
+    is_spare: bool = False  # it comes after even the fallbacks and reserves of the others
 
 
 class Verdict(NamedTuple):
@@ -52,34 +53,39 @@ def admit(bids: Sequence[Bid], caches: Iterable[Cache]) -> list[Verdict]:
     if is_allowed and not _Room().lack(wanted, None)[0]:  # so no need to go through the files
         return [Verdict(reserved=bid.reserve is not None) for bid in bids]
     room, verdicts = _Room(), list[Verdict]()
-    for _, equals in groupby(enumerate(bids), lambda entry: entry[1].level):
-        cut: dict[int, int] = {}
-        for at, bid in equals:
-            verdicts.append(Verdict(*room.take(_items(bid.plan), bid.allowance)))
-            room.take(_items(bid.stand_in), bid.allowance)
-            if (
-                verdicts[at].lack
-                and bid.steps
-                and not room.take(_items(bid.plan[1:]), bid.allowance)[0]
-            ):
-                cut[at] = 0
-        for at in cut:
-            cut[at] = _take_steps(room, bids[at], 0, bids[at].narrow_steps)
-        for at, taken in cut.items():
-            verdicts[at] = verdicts[at]._replace(
-                steps=_take_steps(room, bids[at], taken, len(bids[at].steps))
-            )
-    kept = [
-        not v.lack or not room.take(_items(b.fallback), b.allowance)[0]
-        for b, v in zip(bids, verdicts, strict=True)
-    ]
-    return [
-        verdict._replace(
-            keeps_fallback=keeps,
-            reserved=bool(bid.reserve and room.reserve(*bid.reserve, bid.allowance)),
+    for _, group in groupby(bids, lambda bid: bid.is_spare):
+        own = list(group)
+        plain = [
+            v for _, equals in groupby(own, lambda b: b.level) for v in _share(room, list(equals))
+        ]
+        kept = [
+            not v.lack or not room.take(_items(b.fallback), b.allowance)[0]
+            for b, v in zip(own, plain, strict=True)
+        ]
+        for bid, verdict, keeps in zip(own, plain, kept, strict=True):
+            reserved = bool(bid.reserve and room.reserve(*bid.reserve, bid.allowance))
+            verdicts.append(verdict._replace(keeps_fallback=keeps, reserved=reserved))
+    return verdicts
+
+
+def _share(room: "_Room", equals: Sequence[Bid]) -> list[Verdict]:
+    verdicts, cut = [], {}
+    for at, bid in enumerate(equals):
+        verdicts.append(Verdict(*room.take(_items(bid.plan), bid.allowance)))
+        room.take(_items(bid.stand_in), bid.allowance)
+        if (
+            verdicts[at].lack
+            and bid.steps
+            and not room.take(_items(bid.plan[1:]), bid.allowance)[0]
+        ):
+            cut[at] = 0
+    for at in cut:
+        cut[at] = _take_steps(room, equals[at], 0, equals[at].narrow_steps)
+    for at, taken in cut.items():
+        verdicts[at] = verdicts[at]._replace(
+            steps=_take_steps(room, equals[at], taken, len(equals[at].steps))
         )
-        for bid, verdict, keeps in zip(bids, verdicts, kept, strict=True)
-    ]
+    return verdicts
 
 
 def _items(tallies: Iterable[Tally]) -> Iterable[Item]:

@@ -122,7 +122,7 @@ class Demand:
 
     def _gives_way(self, context: Context) -> bool:
         working = self.working
-        if working is None or working.failure or self.verdict.is_refused:
+        if working is None or working.failure or self.verdict.is_refused or self.key.staged:
             return True
         if isinstance(self.table.found.get(working.pin), Failure):
             self.outrun = context.stamp()

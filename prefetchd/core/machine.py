@@ -23,7 +23,7 @@ from .residency import Cache
 from .retries import Failure
 from .roster import Roster
 from .schedule import Schedule, urgency
-from .status import stalled, status_of, without_tables
+from .status import stalled, status_of, with_staged, without_tables
 from .tables import Finder, Table
 from .terms import Admissions, set_terms
 from .waits import Waiter
@@ -71,11 +71,15 @@ class Core:
         return context.commands
 
     def statuses(self) -> dict[Key, TableStatus]:
-        context, hung, found = self._context, self._stalled(), {}
+        context, hung, found = self._context, self._stalled(), dict[Key, TableStatus]()
         silent = self._silent.calls
         jammed = self._schedule.is_jammed(silent)
         jammed |= len(self._planning.calls.keys() & silent) >= MOST_PLANS
         for key, demand in self._roster.demands.items():
+            if key.staged:  # these rank last, so their table's status is there
+                own = key._replace(staged=False)
+                found[own] = with_staged(found[own], demand)
+                continue
             found[key] = status = status_of(context, demand)
             if demand in hung or (jammed and status.state == "warming"):
                 found[key] = stalled(context, status)

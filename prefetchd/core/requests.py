@@ -13,15 +13,16 @@ class Pin(NamedTuple):
 
 
 class Key(NamedTuple):
-    """Names a demand: what a policy follows in one table, or one pinned version of it."""
+    """Names a demand: what a policy follows in one table, a pinned version, or staged files."""
 
     name: str
     path: str
     pin: Pin | None = None
+    staged: bool = False  # the table's files that no manifest lists yet
 
     def __str__(self) -> str:
         pinned = f" pin={self.pin.version}" if self.pin else ""
-        return f"table={self.name} path={self.path}{pinned}"
+        return f"table={self.name} path={self.path}{pinned}{' staged' * self.staged}"
 
 
 class Setup(NamedTuple):

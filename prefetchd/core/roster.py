@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ..model import Reference, Selection
+from ..model import Policy, Reference, Selection
 from .commands import Watch
 from .context import Context
 from .demands import Demand, Rank, Version
@@ -14,6 +14,11 @@ from .targets import Series, Target
 from .waits import Waiter
 
 _LAST = 2**62
+
+
+def _names_a_version(policy: Policy) -> bool:
+    """Then the next commit is nothing to it."""
+    return policy.selection.version is not None or policy.selection.tag is not None
 
 
 class Roster:
@@ -63,12 +68,20 @@ class Roster:
             ranks |= {key: (*orders[key.path], 0) for key in pins}
             followed = () if finder.policy.is_job else finder.paths
             ranks |= {Key(name, path): (*orders[path], 1) for path in followed}
+            staged = finder.paths if finder.policy.staged else ()
+            ranks |= {Key(name, path, staged=True): (_LAST + 1, *orders[path]) for path in staged}
         return ranks
 
     def _make(self, ranks: Mapping[Key, Rank]) -> None:
         context, old, self.demands = self._context, self.demands, {}
         for key, rank in sorted(ranks.items(), key=lambda entry: entry[1]):
             policy = self.finders[key.name].policy
+            if key.staged:
+                selection = replace(policy.selection, partial=True, staged=policy.staged)
+                selection = replace(
+                    selection, manifest_only=_names_a_version(policy) or selection.manifest_only
+                )
+                policy = replace(policy, selection=selection, priority=-_LAST)
             table = self.tables.setdefault(key.path, Table(key.path, context.now))
             selection = replace(policy.selection, version=None, tag=None, branch=None)
             series = table.series.setdefault(selection, Series(key.path, selection))

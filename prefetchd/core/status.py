@@ -121,6 +121,15 @@ def over_budget(demand: Demand, version: Version) -> OverBudgetError:
     )
 
 
+def with_staged(status: TableStatus, staged: Demand) -> TableStatus:
+    """Staged files have no state, and nothing that goes wrong with them is the table's."""
+    plan = staged.working.plan if staged.working else None
+    if plan is None or plan.outline is None:
+        return status
+    warnings = (*status.warnings, *plan.outline.warnings)
+    return status._replace(staged_bytes=plan.tally.done_bytes, warnings=warnings)
+
+
 def without_tables(finder: Finder) -> TableStatus:
     name, pattern = finder.policy.name, finder.policy.path
     error = finder.error or NotYetError(f"no table matches {pattern}", pattern)

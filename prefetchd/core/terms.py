@@ -23,7 +23,10 @@ class Admissions:
 
     def decide(self, demands: Sequence[Demand], caches: Sequence[Cache]) -> None:
         jobs = self._context.setup.limits.job_budget or 0
-        bids = [d.bid()._replace(allowance=jobs) if d.policy.is_job else d.bid() for d in demands]
+        bids = [
+            d.bid()._replace(allowance=jobs if d.policy.is_job else None, is_spare=d.key.staged)
+            for d in demands
+        ]
         basis = (bids, [cache.facts for cache in caches])
         if anew := basis != self._basis:
             self._basis, self._verdicts = basis, admit(bids, caches)

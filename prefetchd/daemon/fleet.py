@@ -225,6 +225,8 @@ class Fleet:
 
     def _count(self, count: Count) -> None:
         """Anyone can read the metrics, and a job's table is its user's business."""
+        if count.key.staged and count.what != "read":
+            return
         if any(policy.name == count.key.name for policy in self.config.policies):
             self.on_count(count)
 

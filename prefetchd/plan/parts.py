@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ..errors import CorruptError, PrefetchError, UsageError
-from ..model import File, FilePlan, Selection
+from ..model import File, FilePlan, Plan, Selection, Snapshot
 from ..ranges import merge
 from ..system.source import Source
 
@@ -59,6 +59,10 @@ def few_warnings(warnings: Iterable[str | None]) -> tuple[str, ...]:
     if len(distinct) > _MOST_WARNINGS:
         distinct[_MOST_WARNINGS:] = [f"and {len(distinct) - _MOST_WARNINGS} more warnings"]
     return tuple(distinct)
+
+
+def unstaged(table: str, snapshot: Snapshot, why: str) -> Plan:
+    return Plan(table, snapshot.version, (), 0, (f"staged files of {table} are not warmed: {why}",))
 
 
 def refuse_options(selection: Selection, keys: Iterable[str], table: str, kind: str) -> None:

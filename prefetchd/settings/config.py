@@ -16,6 +16,7 @@ from .sockets import socket_path
 from .units import parse_duration
 
 MAX_CONFIG_BYTES = 4 << 20
+_STAGED_SECONDS = 12 * 3600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,7 @@ _SECTIONS = {
     "daemon": _DAEMON,
     "mounts": {"path": _path} | options.parsers_of(options.LIMITS),
     "tables": {"path": _path, "priority": options.integer(-(10**9), 10**9)}
+    | {"staged": options.switch, "staged_for": options.quantity(parse_duration, "1s")}
     | options.parsers_of(options.SELECTION),
 }
 
@@ -99,9 +101,13 @@ def load_config(path: str) -> Config:
 
 def _policy(label: str, values: dict[str, Any]) -> Policy:
     path, priority = values.pop("path"), values.pop("priority", 0)
+    if "staged_for" in values and not values.get("staged"):
+        raise UsageError(f"{label}.staged_for has no effect without staged = true; give both")
+    seconds = values.pop("staged_for", _STAGED_SECONDS)
+    staged = seconds if values.pop("staged", False) else None
     values.setdefault("missing_columns", "warn")
     selection = options.checked_selection(values, lambda key: f"{label}.{key}")
-    return Policy(label.removeprefix("tables."), path, selection, priority)
+    return Policy(label.removeprefix("tables."), path, selection, priority, staged=staged)
 
 
 def _drop_ins(path: str) -> list[str]:

@@ -62,7 +62,7 @@ def quantity(parse_text: Callable[[str], float], least: str) -> Parser:
     return parse
 
 
-def _switch(value: object) -> bool:
+def switch(value: object) -> bool:
     if not isinstance(value, bool):
         raise UsageError(f"expected true or false without quotes, not {value!r}")
     return value
@@ -152,9 +152,9 @@ SELECTION = {
     "version": Option(integer(0), "N", "this version (default: the latest)"),
     "tag": Option(_reference, "TAG", "the version that this tag names"),
     "branch": Option(_reference, "BRANCH", "this branch (default: main)"),
-    "blobs": Option(_switch, None, "blob descriptors only, without their payloads"),
-    "indices": Option(_switch, None, "also the index files and the indexed columns"),
-    "manifest_only": Option(_switch, None, "only what opening the table reads"),
+    "blobs": Option(switch, None, "blob descriptors only, without their payloads"),
+    "indices": Option(switch, None, "also the index files and the indexed columns"),
+    "manifest_only": Option(switch, None, "only what opening the table reads"),
     "map_bases": Option(_bases, "FROM=TO", "where a base that the writer recorded is on this node"),
     "reader_block_size": Option(
         quantity(parse_size, "64B"), "SIZE", "the block_size that the job gives Lance (4KiB)"
@@ -171,7 +171,7 @@ SELECTION = {
     ),
     "since": Option(_bound, "TIME", "time-series tables: from this time, or age such as 7d"),
     "until": Option(_bound, "TIME", "time-series tables: up to this time or age"),
-    "partial": Option(_switch, None, "if the plan is over budget, warm as much of it as fits"),
+    "partial": Option(switch, None, "if the plan is over budget, warm as much of it as fits"),
 }
 
 LIMITS = {

@@ -1,25 +1,19 @@
 """One `_versions` directory of a Lance table: its latest manifest, and those of given numbers."""
 
-import re
 import time
 from typing import NamedTuple, NoReturn
 
 from ..errors import NotYetError, VersionGoneError
 from ..model import File
+from ..system.manifests import LAST, manifests_in
 from ..system.source import Source
 
-_MANIFEST = re.compile(r"([0-9]{1,20})\.manifest")
-_LAST = 2**64 - 1
 # The cheap signs miss one case: the next manifest already cleaned up, and ours kept by a tag.
 _RELIST_SECONDS = 60.0
 # A mount that gives no sign is listed at every poll, but no faster than this.
 _NAMES_A_SECOND = 1000
 # Directory times are coarse (JuiceFS skips updates within 100 ms), so look again after this long.
 _SETTLE_SECONDS = 0.5
-
-
-def _version_of(digits: str) -> int:
-    return _LAST - int(digits) if len(digits) == 20 else int(digits)
 
 
 class Commit(NamedTuple):
@@ -112,7 +106,7 @@ class Versions:
 
     def _sibling(self, file: File, version: int) -> str:
         inverted = len(file.path.rpartition("/")[2]) == 20 + len(".manifest")
-        digits = f"{_LAST - version:020}" if inverted else str(version)
+        digits = f"{LAST - version:020}" if inverted else str(version)
         return f"{self.directory}/{digits}.manifest"
 
     def _step_forward(self, known: Commit) -> Commit | None:
@@ -129,8 +123,7 @@ class Versions:
 
     def _list(self) -> dict[int, str]:
         if self._names is None:
-            names = self._source.names(self.directory) or []
-            self._names = {_version_of(m[1]): m[0] for m in map(_MANIFEST.fullmatch, names) if m}
+            self._names = manifests_in(self._source, self.directory)
         return self._names
 
     def _listed(self, version: int | None) -> Commit:

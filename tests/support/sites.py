@@ -40,6 +40,23 @@ def write(path, fragments=1, start=0, count=100, fat_bytes=10_000, **options):
     return lance.write_dataset(data, path, max_rows_per_file=count, **options)
 
 
+def stage(place, tables):
+    """Writes fragments for the table at `place.url`. Calling the result commits them."""
+    own = [
+        f
+        for rows in tables
+        for f in lance.fragment.write_fragments(rows, place.url, **place.writing)
+    ]
+
+    def commit():
+        version = lance.dataset(place.url, **place.writing).version
+        return lance.LanceDataset.commit(
+            place.url, lance.LanceOperation.Append(own), version, **place.writing
+        )
+
+    return commit
+
+
 def start_reader(path, columns=NARROW, reference=None, env=None):
     return readers.start(str(path), columns, reference, env or {})
 

@@ -9,6 +9,7 @@ from .proto import decode, decode_text
 
 MAX_FIELDS = 1_000_000
 ROW_ID = -3
+_PACKED = (b"packed", b"lance-encoding:packed")
 # Columns that any table offers. Those with an id are stored when row lineage is spilled.
 VIRTUAL_COLUMNS = {
     "_rowid": ROW_ID,
@@ -26,6 +27,7 @@ class Schema:
         self.structs: set[int] = set()
         self.inline_blobs: set[int] = set()  # payloads always lie in the data file
         self.described_blobs: set[int] = set()  # each row's descriptor says where
+        self.packed: set[int] = set()  # structs that are stored as one column
         if len(fields) > MAX_FIELDS:
             raise CorruptError(f"{path}: over {MAX_FIELDS} fields, which is the limit", path)
         depths = {-1: 0}
@@ -42,6 +44,8 @@ class Schema:
             if field.logical_type == b"struct":
                 self.structs.add(field.id)
             metadata = {pair.key: pair.value for pair in field.metadata}
+            if any(metadata.get(key, b"").lower() == b"true" for key in _PACKED):
+                self.packed.add(field.id)
             if metadata.get(b"ARROW:extension:name") == b"lance.blob.v2":
                 self.described_blobs.add(field.id)
             elif b"lance-encoding:blob" in metadata:

@@ -16,6 +16,7 @@ from ..parts import (
     require_if_whole,
     sized_file,
     summed_costs,
+    unstaged,
 )
 from ..steps import steps_of
 from .log import Layout, Log, Segment
@@ -53,6 +54,8 @@ class TimeSeriesPlanner:
         return [top.name for top in tops if top.name in names], warnings
 
     def plan(self, snapshot: Snapshot) -> Plan:
+        if self._selection.staged:
+            return unstaged(self._table, snapshot, "it is not a Lance table")
         columns, warnings = self.check(snapshot)
         log, layout = self._log, self._log.advance(snapshot.version)
         window = window_now(self._selection, self._table, layout.is_time)
