@@ -100,7 +100,7 @@ class Fleet:
             return
         if not self.takes_jobs(policy.path):
             raise UsageError(
-                f"the daemon has no policy for this selection of {policy.path}, and warms a job's "
+                f"the daemon watches no such selection of {policy.path}, and warms a job's "
                 "own only on a mount that has job_budget under [mounts]; ask its admin to set that"
             )
         self._jobs.append(policy)

@@ -38,7 +38,7 @@ def test_a_held_table_that_a_scan_evicts_stops_being_verified(site, paused):
         if paused:
             d.run("pause")
         push_out(site, 130 * MIB)
-        until(lambda: "has lost blocks" in d.log.read_text(), "the log to say why", limit=10)
+        until(lambda: "has lost blocks" in d.log.read_text(), "the log to say why")
         if paused:
             assert d.reaches(verified=False)["warm_version"] is None and verified_metric(d) == 0
             d.run("resume")
@@ -74,6 +74,7 @@ def test_a_plain_users_daemon_notices_too(juicefs, as_nobody):
         juicefs.assert_warm("t.lance", None)
 
 
+@pytest.mark.at_scale
 def test_wait_refetches_many_small_files_that_were_evicted(juicefs, home):
     write(home / "t", fragments=400, count=1, fat_bytes=2000)
     subprocess.run(["cp", "-r", home / "t", juicefs.origin / "t.lance"], check=True)

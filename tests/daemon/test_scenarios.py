@@ -83,11 +83,12 @@ def test_many_ranks_that_each_warm_share_one_limit(home):
         run("warm", spy.path / "t.lance", "--require-verified", code=1)
 
 
-def test_thousands_of_files_are_warmed_with_few_descriptors(home):
-    write(home / "t.lance", fragments=2000, count=1, fat_bytes=10)
+@pytest.mark.at_scale
+def test_ten_thousand_files_are_warmed_with_few_descriptors(home):
+    write(home / "t.lance", fragments=10_000, count=1, fat_bytes=10)
     with mounts.builtin_mount(home) as mount:
         words = ["warm", mount.path / "t.lance", "--require-verified"]
-        run("--nofile=64", PREFETCHD, *words, command="prlimit")
+        finish(start("--nofile=64", PREFETCHD, *words, command="prlimit"), limit=270)
 
 
 def test_a_mount_killed_and_mounted_again_mid_warm_is_warmed_again(site):
