@@ -28,6 +28,8 @@ command=${PREFETCHD:-}
 if [ -z "$command" ] && [ -f "$here/../pyproject.toml" ]; then
   # The system's Python, since the service's user cannot run one in somebody's home.
   [ -x "$root/opt/prefetchd/bin/pip" ] || "${PYTHON:-/usr/bin/python3}" -m venv "$root/opt/prefetchd"
+  # A mount that was installed before may need more in this release.
+  if "$root/opt/prefetchd/bin/pip" show --quiet pyfuse3 2>/dev/null; then extra="[mount]"; fi
   "$root/opt/prefetchd/bin/pip" install --quiet --disable-pip-version-check --compile \
     -c "$here/../constraints.txt" "$(dirname "$here")$extra"
   command=$root/opt/prefetchd/bin/prefetchd

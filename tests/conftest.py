@@ -11,7 +11,7 @@ from .support import corpus, lakes, mounts, s3, sites
 from .support.install import install_wheel
 from .support.processes import NOBODY, require
 
-_COSTLY = {"seed", "site", "juicefs", "rclone", "lake", "rig", "kind", "stage", "where"}
+_COSTLY = {"seed", "site", "juicefs", "rclone", "lake", "rig", "kind", "stage", "index"}
 
 
 def pytest_collection_modifyitems(config, items):

@@ -9,6 +9,7 @@ from .keeping import Keeping
 _SAMPLE = 4096
 _SAMPLES_A_SEARCH = 16
 _TAKEN_OF_A_SAMPLE = 16  # the oldest one in this many
+_BARREN_NS = 10 * 10**9  # a search that finds nothing is too long to make for every miss
 _AWAY = 2**64  # in place of a time, for a block whose keeper is away
 # A block that a warmer brought in counts as used this far ahead, and so outlasts other reads.
 WARMED_NS = 86400 * 10**9
@@ -32,7 +33,7 @@ class Eviction:
         self._queue: list[tuple[int, Block]] = []  # a heap
         self._horizon = -1  # it has all of its sample up to this time
         self._revision = -1
-        self._is_barren = False
+        self._barren_until = 0  # the last search found only kept blocks
 
     def _rank(self, block: Block, used_ns: int | None) -> int | None:
         if used_ns is None or self._keeping.is_kept(block):
@@ -41,10 +42,10 @@ class Eviction:
 
     def note(self, block: Block) -> None:
         """Of a block that is new, or has a new time."""
-        if (self._queue or self._is_barren) and (
+        if (self._queue or self._barren_until) and (
             rank := self._rank(block, self._index.used_at(block))
         ) is not None:
-            self._is_barren = False
+            self._barren_until = 0
             if rank <= self._horizon:
                 heapq.heappush(self._queue, (rank, block))
 
@@ -56,8 +57,8 @@ class Eviction:
             Claim.WARMER: _AWAY - 1,
         }
         if self._revision != self._keeping.revision:
-            self._revision, self._queue, self._is_barren = self._keeping.revision, [], False
-        while self._queue or (not self._is_barren and self._refill()):
+            self._revision, self._queue, self._barren_until = self._keeping.revision, [], 0
+        while self._queue or (now_ns >= self._barren_until and self._refill(now_ns)):
             rank, block = self._queue[0]
             if rank == self._rank(block, self._index.used_at(block)):
                 return block if rank <= limits.get(claim, _AWAY) else None
@@ -65,7 +66,7 @@ class Eviction:
             self.note(block)
         return None
 
-    def _refill(self) -> bool:
+    def _refill(self, now_ns: int) -> bool:
         for _ in range(_SAMPLES_A_SEARCH if self._index.count > _SAMPLE else 1):
             ranked = (
                 (self._rank(block, used), block) for used, block in self._index.sample(_SAMPLE)
@@ -74,5 +75,5 @@ class Eviction:
                 self._queue = found[: -(-len(found) // _TAKEN_OF_A_SAMPLE)]
                 self._horizon = self._queue[-1][0]
                 return True
-        self._is_barren = self._index.count <= _SAMPLE * _SAMPLES_A_SEARCH
+        self._barren_until = now_ns + _BARREN_NS
         return False
