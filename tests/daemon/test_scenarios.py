@@ -150,6 +150,7 @@ def test_a_damaged_file_is_logged_once_and_the_table_recovers(builtin):
 def test_the_store_sends_no_more_than_the_budget_is_charged(kind, request):
     site = request.getfixturevalue(kind)
     write(site.origin / "t.lance", fragments=2, count=8000)
+    site.proxy.set(total_bps=40e6)  # or on busy cores a download ends with its socket's buffer full
     result = run_json("warm", site.attach().path / "t.lance", "-c", "id,score")
     held = sum(path.stat().st_blocks * 512 for path in site.cached_blocks())
     # JuiceFS reads ahead from a file's first byte, into one more block.
