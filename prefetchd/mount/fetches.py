@@ -4,6 +4,7 @@ import contextlib
 import errno
 import logging
 import os
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -25,6 +26,8 @@ _SPARE_BYTES = 64 << 20
 _RUN_BYTES = 4 << 20
 _QUIET_SECONDS = 1.0
 _WARMING_BESIDE_A_JOB = 4  # fetches at once, while a job waits for the store
+# More than this keeps every core busy, which made the slowest hits ten times as slow.
+_WARMING_BESIDE_HITS = max(2 * len(os.sched_getaffinity(0)), _WARMING_BESIDE_A_JOB)
 
 
 @dataclass(slots=True)
@@ -43,7 +46,7 @@ class Fetches:
         self.unstored: OrderedDict[Block, bytes] = OrderedDict()
         self.origin_bytes = 0
         self._jobs_waiting = self._warming = 0
-        self._job_missed_at = float("-inf")
+        self.job_read_at = self._job_missed_at = float("-inf")
         self._held_back = trio.lowlevel.ParkingLot()
 
     def length(self, node: Node, number: int) -> int:
@@ -64,7 +67,7 @@ class Fetches:
         """Gets these blocks onto the disk, unless only kept blocks could make room for them."""
         asked_to = 0
         for number in (own for own in numbers if own >= asked_to):
-            while self._jobs_waiting and self._warming >= _WARMING_BESIDE_A_JOB:
+            while self._warming >= self._most_warming():
                 await self._held_back.park()
             self._warming += 1
             try:
@@ -83,6 +86,12 @@ class Fetches:
             finally:
                 self._warming -= 1
                 self._held_back.unpark()
+
+    def _most_warming(self) -> float:
+        if self._jobs_waiting:
+            return _WARMING_BESIDE_A_JOB
+        is_read = time.monotonic() < self.job_read_at + _QUIET_SECONDS
+        return _WARMING_BESIDE_HITS if is_read else float("inf")
 
     def _lacks(self, node: Node, number: int) -> bool:
         block = block_of(node.key, number)

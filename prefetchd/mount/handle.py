@@ -14,9 +14,10 @@ _MOST_REFUSED = 8
 @dataclass(slots=True)
 class Handle:
     node: Node
-    direct: bool  # opened with O_DIRECT, as prefetchd's own readers do: gets no read-ahead
+    direct: bool  # opened with O_DIRECT: gets no read-ahead
     opener: int
     session: int | None
+    is_ours: bool  # direct and non-blocking, which is how prefetchd opens files and no job does
     last_cold: int = -2  # the last block that was not cached before this reader came
     streak: int = 0  # how many such blocks in a row led up to it
     ahead_to: int = -1  # the last block that read-ahead has asked for

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -152,13 +153,16 @@ class Operations(pyfuse3.Operations):
             raise FUSEError(errno.ESTALE)  # the kernel then looks the name up again
         number = next(self._numbers)
         direct = bool(flags & os.O_DIRECT)
-        self._files[number] = Handle(node, direct, ctx.pid, session_of(ctx.pid) if direct else None)
+        session, is_ours = session_of(ctx.pid) if direct else None, bool(flags & os.O_NONBLOCK)
+        self._files[number] = Handle(node, direct, ctx.pid, session, direct and is_ours)
         return pyfuse3.FileInfo(fh=FileHandleT(number), keep_cache=True)
 
     @_replying
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         handle = self._files[fh]
         self._strays.note(handle, off, size)
+        if not handle.is_ours:
+            self._blocks.fetches.job_read_at = time.monotonic()
         if (data := self._blocks.hit(handle, off, size)) is not None:
             return cast(bytes, data)  # any buffer will do
         try:
