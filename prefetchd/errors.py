@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 
 TYPE_CHECKING = False  # importing `typing` would cost `status` a fifth of its time
 if TYPE_CHECKING:
@@ -139,6 +140,11 @@ KINDS: dict[str, type[PrefetchError]] = {
 }
 
 _DEAD_MOUNT = {errno.ENOTCONN, errno.ECONNABORTED, errno.ENODEV, errno.EHOSTDOWN}
+
+
+def os_error(number: int) -> OSError:
+    """As a failed call would raise it, so ENOENT gives a FileNotFoundError."""
+    return OSError(number, os.strerror(number))
 
 
 def from_os_error(error: OSError, path: str) -> PrefetchError:

@@ -40,9 +40,9 @@ class _LanceInDatabase:
 
     def __init__(self, source: Source, table: str) -> None:
         self._source, self._own = source, LanceWatcher(source, table)
-        self._database, name = os.path.split(table)
-        has_none = name == _CATALOG or self._database.endswith(":")  # it is a whole bucket
-        self._path = None if has_none else os.path.join(self._database, _CATALOG)
+        database, name = os.path.split(table)
+        has_none = name == _CATALOG or database.endswith(":")  # it is a whole bucket
+        self._path = None if has_none else os.path.join(database, _CATALOG)
         self._catalog: LanceWatcher | None = None
         self._files: tuple[File, ...] = ()
 

@@ -109,7 +109,7 @@ def _mounted(work: Path, name: str) -> Iterator[Path]:
 
 
 def _fetched(point: Path) -> int:
-    return int(json.loads(os.getxattr(point, attributes.STATS))["origin_bytes"])
+    return int(attributes.stats(str(point))["origin_bytes"])
 
 
 def _scan(point: Path) -> tuple[float, int, Any]:

@@ -13,6 +13,7 @@ from ..settings import options
 from ..settings.units import parse_duration, parse_rate, parse_size
 from ..settings.urls import is_url
 from .logs import start_logging
+from .selection import flag
 
 _LARGEST_BLOCK = 64 << 20
 
@@ -82,7 +83,7 @@ def mount(args: argparse.Namespace) -> None:
         "keeper": lambda names: tuple(map(user, names)),
     }
     given = {key: getattr(args, key) for key in parsers}
-    values = options.parse_values(given, parsers, lambda key: f"--{key.replace('_', '-')}")
+    values = options.parse_values(given, parsers, flag)
     origin, slow = options.path_or_url(args.origin), args.slow_origin
     if values["block_size"] % 4096 or values["block_size"] > _LARGEST_BLOCK:
         raise UsageError("--block-size must be a multiple of 4KiB, and at most 64MiB")

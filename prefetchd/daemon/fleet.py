@@ -95,9 +95,6 @@ class Fleet:
     @contextlib.contextmanager
     def serving(self, policy: Policy) -> Iterator[None]:
         """Gives a job's own policy to a worker meanwhile."""
-        if not policy.is_job:
-            yield
-            return
         if not self.takes_jobs(policy.path):
             raise UsageError(
                 f"the daemon watches no such selection of {policy.path}, and warms a job's "

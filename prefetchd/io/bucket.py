@@ -1,15 +1,15 @@
 """The `Source` for a table that is named by its URL, with nothing mounted."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
 from ..errors import FileMissingError, ReadError
-from ..model import File, FilePlan
+from ..model import File
 from ..settings.urls import split_url
 from ..system.bucket import Bucket, Object
-from ..system.source import Polling
+from ..system.source import Polling, Source
 from .pool import alive
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ _AT_ONCE = 32
 _TRIES = 6
 
 
-class BucketReader:
+class BucketReader(Source):
     """Paths are URLs. A table may keep files in other buckets."""
 
     def __init__(self, table: str) -> None:
@@ -85,12 +85,3 @@ class BucketReader:
 
     def fetches_whole_files(self, directory: str) -> bool:
         return False
-
-    def expect(self, size: int) -> None:
-        pass
-
-    def planned(self, plans: Iterable[FilePlan]) -> None:
-        pass
-
-    def require(self, plans: Callable[[], Iterable[FilePlan]]) -> None:
-        pass

@@ -6,7 +6,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 
-from ..errors import CorruptError
+from ..errors import CorruptError, os_error
 from ..model import File
 from ..ranges import Range, split
 
@@ -64,6 +64,6 @@ def fresh_signature(path: str) -> object:
             return raw[32:48] + raw[96:128]  # inode and size; ctime and mtime
         number = ctypes.get_errno()
         if number not in (errno.ENOSYS, errno.EPERM):  # old kernels and old seccomp filters
-            raise OSError(number, os.strerror(number))
+            raise os_error(number)
     found = os.stat(path)
     return found.st_ino, found.st_size, found.st_ctime_ns, found.st_mtime_ns

@@ -2,12 +2,12 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ..errors import CorruptError, UnreachableError, from_os_error
-from ..model import File, FilePlan, User
-from ..system.source import Polling, is_under
+from ..model import File, User
+from ..system.source import Polling, Source, is_under
 from .access import Access
 from .files import fresh_signature
 from .mounts import Mount, Mounts
@@ -18,7 +18,7 @@ T = TypeVar("T")
 MAX_WALKED_FILES = 5_000_000
 
 
-class Reader:
+class Reader(Source):
     def __init__(
         self,
         mounts: Mounts,
@@ -155,12 +155,3 @@ class Reader:
 
     def fetches_whole_files(self, directory: str) -> bool:
         return self.place(directory)[1].profile.whole_files
-
-    def expect(self, size: int) -> None:
-        pass
-
-    def planned(self, plans: Iterable[FilePlan]) -> None:
-        pass
-
-    def require(self, plans: Callable[[], Iterable[FilePlan]]) -> None:
-        pass

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import socket
 import subprocess
@@ -28,7 +27,7 @@ def _default_cache(bucket: str) -> str:
 class PrivateMount:
     def __init__(self, url: str, cache_dir: str | None, cache_size: int | None) -> None:
         bucket, prefix = split_url(url)
-        self._cache = cache = os.path.realpath(cache_dir or _default_cache(bucket))
+        cache = os.path.realpath(cache_dir or _default_cache(bucket))
         places = sorted(
             item
             for item in os.environ.items()
@@ -56,7 +55,7 @@ class PrivateMount:
     def stats(self) -> dict[str, Any]:
         """Empty if it is not mounted, or has died."""
         with contextlib.suppress(OSError):
-            return dict(json.loads(os.getxattr(self._point, attributes.STATS)))
+            return attributes.stats(self._point)
         return {}
 
     def open(self, timeout: float | None) -> None:

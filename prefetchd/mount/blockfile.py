@@ -10,6 +10,8 @@ import struct
 
 from zlib_ng.zlib_ng import crc32  # the same sums as zlib's, several times as fast
 
+from ..errors import os_error
+
 SEGMENT = 32 << 10
 # A block's file is given this modification time once whole. Any later write to it shows.
 SEALED_NS = 1_000_000_000 * 10**9
@@ -42,7 +44,7 @@ def write(path: str, name: str, data: memoryview, used_ns: int) -> None:
     fd = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
     try:
         if os.writev(fd, [_checksums(name, 0, data), data]) != file_size(len(data)):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            raise os_error(errno.ENOSPC)
         os.utime(fd, ns=(used_ns, SEALED_NS))
         os.rename(staged, path)
     except OSError:

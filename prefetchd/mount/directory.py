@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from ..errors import os_error
 from ..system.mountinfo import MountTable
 from .origin import ACL, Entry, Path
 
@@ -125,7 +126,7 @@ class Directory:
                 # We keep the block ourselves, and the kernel keeps it again for our readers.
                 os.posix_fadvise(fd, start, len(into), os.POSIX_FADV_DONTNEED)
             if filled < len(into) or not _is_unchanged(expected, os.fstat(fd)):
-                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+                raise os_error(errno.ESTALE)
             return into
         finally:
             os.close(fd)

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import trio
 
+from ..errors import os_error
 from .eviction import Claim
 from .index import Block, block_of, number_of
 from .origin import Origin
@@ -112,7 +113,7 @@ class Fetches:
         fetch = self.start(node, number, 1, claim)
         await fetch.done.wait()
         if fetch.error:
-            raise OSError(fetch.error, os.strerror(fetch.error))
+            raise os_error(fetch.error)
         return fetch.unstored.get(block_of(node.key, number))
 
     async def exactly(self, node: Node, start: int, stop: int) -> memoryview:

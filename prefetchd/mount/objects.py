@@ -1,12 +1,12 @@
 """A bucket as the origin: keys are files, and their prefixes are directories."""
 
 import errno
-import os
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from ..errors import os_error
 from ..settings.urls import split_url
 from ..system.bucket import PAGE, Bucket, Object, StoreFault
 from .origin import Entry, Path
@@ -38,7 +38,7 @@ class Objects:
         try:
             return "/".join(filter(None, [self._prefix, *(name.decode() for name in path)]))
         except UnicodeError:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
+            raise os_error(errno.ENOENT) from None
 
     def _entry(self, found: Object | None) -> Entry:
         if found is None:
@@ -73,7 +73,7 @@ class Objects:
     def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
         found = self._bucket.children(self._key(path))
         if found is None and not self._is_given(path):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+            raise os_error(errno.ENOENT)
         return {name.encode(): self._entry(own) for name, own in (found or {}).items()}
 
     def sample(self, path: Path, pages: int, seconds: float) -> tuple[dict[bytes, Entry], bool]:

@@ -2,12 +2,13 @@
 
 import errno
 import logging
-import os
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import trio
+
+from ..errors import os_error
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class Questions:
             with trio.move_on_at(question.asked_at + patience if known else float("inf")):
                 await question.done.wait()
             if question.error and (not known or question.error in ANSWERS):
-                raise OSError(question.error, os.strerror(question.error))
+                raise os_error(question.error)
         self.stale_answers += question is None or not question.done.is_set() or bool(question.error)
 
     def _patience(self) -> float:

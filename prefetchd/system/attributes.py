@@ -3,6 +3,10 @@
 This module is the whole contract with the daemon, and imports nothing of the mount.
 """
 
+import json
+import os
+from typing import Any
+
 # On any file or directory: a JSON object of the mount's settings and counters.
 STATS = "user.prefetchd.stats"
 # On a file, followed by `.FIRST.COUNT`: one byte for each of those blocks, 1 if it is cached.
@@ -21,3 +25,7 @@ STRAYS = "user.prefetchd.strays"
 # says that it uses the mount with an empty object, and the statistics count those as `leases`.
 KEY = "user.prefetchd.key"
 MOST_KEEP_BYTES = 16 << 20  # in one line
+
+
+def stats(path: str) -> dict[str, Any]:
+    return dict(json.loads(os.getxattr(path, STATS)))

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from ..errors import MountError
+from ..errors import MountError, os_error
 from .aws import profile_settings
 
 log = logging.getLogger(__name__)
@@ -177,7 +177,7 @@ class Bucket:
         def get() -> memoryview:
             answer = self._store.get(key, options=options)
             if _object(answer.meta).etag != etag:  # not every store heeds If-Match
-                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+                raise os_error(errno.ESTALE)
             if len(data := memoryview(answer.bytes())) != stop - start:
                 raise ValueError("the store sent too few bytes")
             return data
@@ -196,12 +196,12 @@ class Bucket:
                 )
             except (BaseError, ValueError) as error:
                 if "Could not parse path" in str(error):  # so no listing could show it either
-                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
+                    raise os_error(errno.ENOENT) from None
                 fault = _fault(error)
             except FileNotFoundError:
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
+                raise os_error(errno.ENOENT) from None
             if fault.status in (412, 416):
-                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+                raise os_error(errno.ESTALE)
             self.last_fault = fault.strerror or ""
             if tries is None and time.monotonic() > self._complained_at + _COMPLAINT_SECONDS:
                 self._complained_at = time.monotonic()

@@ -21,6 +21,8 @@ class Polling(NamedTuple):
 
 
 class Source(Protocol):
+    """One that does not warm inherits `expect`, `planned` and `require`, which do nothing."""
+
     def stat(self, path: str) -> File:
         """The regular file at `path`."""
 
@@ -45,13 +47,16 @@ class Source(Protocol):
 
     def expect(self, size: int) -> None:
         """Promises that the plan under way needs at most `size` more bytes."""
+        return
 
     def planned(self, plans: Iterable[FilePlan]) -> None:
         """Announces, from inside `each`, files that are sure to be in the finished plan."""
+        return
 
     def require(self, plans: Callable[[], Iterable[FilePlan]]) -> None:
         """Planning is about to fetch all of these. A source that warms may end the plan here,
         to warm them within its limits, and then plan again."""
+        return
 
 
 def exists(source: Source, path: str) -> bool:

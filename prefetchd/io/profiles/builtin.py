@@ -54,7 +54,7 @@ class BuiltIn(Profile):
         self._evictions_when_kept = self._stats()["evictions"] if is_all else None
 
     def _stats(self) -> dict[str, Any]:
-        return dict(json.loads(os.getxattr(self.entry.point, attributes.STATS)))
+        return attributes.stats(self.entry.point)
 
     def _naming(self, attribute: str, span: Range) -> str:
         size = self.block_size
