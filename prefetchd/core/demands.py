@@ -146,9 +146,9 @@ class Demand:
             if key not in targets:
                 bare, home = snapshot._replace(pointers=()), caches[sighting.cache]
                 targets[key] = target = Target(self.series, bare, home, committed_at)
-                if key is sighting.pointers:  # these need no planner
+                if key is sighting.pointers:
                     target.series = Series(self.table.path, self.series.selection)
-                    target.outline, target.expires_at = Outline(), inf
+                    target.outline, target.is_pointers = Outline(), True
                     for want in sighting.pointers:
                         target.tally.add(want, caches[want.cache], context.stamp())
         if self.working and self.working.plan.is_planned:

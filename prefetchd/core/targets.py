@@ -71,6 +71,7 @@ class Target:
     snapshot: Snapshot
     home: Cache
     committed_at: float
+    is_pointers: bool = False  # its files came with the look, and no plan would include them
     tally: Tally = field(default_factory=Tally)  # grows while the first plan is made
     whole: Tally | None = None  # all of the plan, while `tally` is only the admitted part of it
     outline: Outline | None = None  # None until the first plan is made
@@ -138,6 +139,8 @@ class Target:
     def needs_plan(self, now: float) -> bool:
         """A window that moves, or a plan with gaps, may have changed for whoever asks next."""
         outline, terms = self.outline, self.terms
+        if self.is_pointers:
+            return False
         if outline is None or terms is None or now >= self.expires_at:
             return True
         lasting = outline.complete and outline.valid_seconds is None

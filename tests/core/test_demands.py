@@ -140,3 +140,17 @@ def test_the_record_does_not_grow_while_a_table_is_over_budget():
         world.run(2)
     assert world.status("a").state == "over_budget" and not world.fetched
     assert len(world.core.caches[1].records) == 2
+
+
+def test_a_pointer_that_could_not_be_read_is_fetched_and_not_planned_away():
+    world = World()
+    world.commit("a", 2)
+    pointer = world.point("a")
+    world.hidden.add(pointer)
+    world.watch("a")
+    world.run(1, until=lambda: world.status("a").error)
+    assert world.status("a").error.kind == "file_missing"
+    world.hidden.clear()
+    assert world.answer("a").value[0].verified
+    assert (pointer, 0) in world.cache
+    assert len(world.times(MakePlan)) == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefetchd.core.commands import Call, Fetch, Sense
+from prefetchd.core.commands import Call, Fetch, MakePlan, Sense
 
 from .world import BLOCK, CONCURRENCY, World
 
@@ -50,6 +50,8 @@ class Judge:
         assert len(warm) * BLOCK <= (world.setup.limits.budget or 1e9), "over budget"
         fetches = [c for c in world.under_way.values() if isinstance(c, Fetch)]
         assert sum(fetch.want.cache == world.mounting for fetch in fetches) <= CONCURRENCY
+        plans = [(c.path, c.selection) for c in world.under_way.values() if isinstance(c, MakePlan)]
+        assert len(plans) == len(set(plans)), "two calls use one planner"
         for _, command in world.history[self.seen :]:
             assert not (isinstance(command, Fetch) and world.setup.paused), "read during a pause"
             if command is world.answers.get(getattr(command, "id", None)) and command.value:
@@ -91,6 +93,7 @@ def test_the_promises_hold_in_any_history(seed):
     )
     for table in "abcd":
         world.commit(table, 2, 3)
+    world.point("b")
     world.watch("a", "b")
     world.watch("a-half", columns=("x",))
     world.watch("c", priority=1)

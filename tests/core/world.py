@@ -42,10 +42,12 @@ class World:
         self.setup = Setup(Limits(refresh=1e9), {}, mode="follow")
         self.tables = {}  # path: {version: its files}
         self.plans = {}  # the same, with those that were cleaned up
+        self.pointers = {}  # path: a file that names its latest version, as a tag does
         self.capacity, self.blind = capacity, blind  # in blocks
         self.cache, self.mounting, self.evictions = OrderedDict(), 1, 0
         self.keeps, self.kept = keeps, set()
         self.lost_at = {}
+        self.hidden = set()  # files that a lagging mount does not show
         self.failing = 0.0  # the share of fetches that fail
         self.dropping = 0.0  # the share of fetched blocks that the cache does not keep
         self.history = []  # each command, with its time
@@ -80,8 +82,14 @@ class World:
         kept = () if overwrite or not last else versions[last]
         new = (file_of(f"{path}/{next(self._serials)}", size) for size in sizes)
         versions[last + 1] = self.plans[path, last + 1] = (*kept, *new)
+        if path in self.pointers:
+            self.point(name)
         self._later(partial(self.tell, events.Changed(path)))
         return last + 1
+
+    def point(self, name):
+        self.pointers[f"/{name}"] = file_of(f"/{name}/{next(self._serials)}", 1)
+        return self.pointers[f"/{name}"]
 
     def clean_up(self, name, keep=1):
         versions = self.tables[f"/{name}"]
@@ -190,7 +198,8 @@ class World:
             self._later(partial(self.tell, report), (at - self.random.random()) * self.latency)
 
     def _exists(self, file):
-        return any(file in files for own in self.tables.values() for files in own.values())
+        versions = (files for own in self.tables.values() for files in own.values())
+        return file in self.pointers.values() or any(file in files for files in versions)
 
     def _absent(self, file, ranges):
         absent = (at for _, at in blocks_of(file, ranges) if (file, at) not in self.cache)
@@ -203,7 +212,9 @@ class World:
             if version in versions:
                 commit = file_of(f"{command.path}/v{version}", 0)
                 snapshot = Snapshot("fake", command.path, version, commit)
-                found[reference] = events.Sighting(snapshot, self.mounting, (), 0.0)
+                file = None if reference.version else self.pointers.get(command.path)
+                wants = (Want(self.mounting, file, *3 * [((0, BLOCK),)]),) if file else ()
+                found[reference] = events.Sighting(snapshot, self.mounting, wants, 0.0)
             else:
                 kind = NotYetError if version > max(versions, default=0) else VersionGoneError
                 found[reference] = kind(f"no version {version}")
@@ -232,7 +243,7 @@ class World:
 
     def _fetch(self, command):
         file, span = command.want.file, command.piece.span
-        if not self._exists(file):
+        if file in self.hidden or not self._exists(file):
             return [events.Failed(command.id, FileMissingError(file.path))]
         if self.random.random() < self.failing:
             return [events.Failed(command.id, ReadError(file.path))]

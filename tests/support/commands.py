@@ -82,7 +82,7 @@ class Daemon:
             except BaseException:
                 print(self.log.read_text())
                 raise
-        assert "Traceback" not in self.log.read_text()
+        assert "Traceback" not in (log := self.log.read_text()), log
 
     def run(self, *words, **options):
         return run(*words, "--socket", self.socket, **options)
