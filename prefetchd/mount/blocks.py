@@ -9,6 +9,7 @@ from .eviction import Claim
 from .fetches import Fetches
 from .handle import PAGE, Handle
 from .index import block_of
+from .refusals import Refusals
 from .store import Store
 from .tree import Node
 
@@ -25,6 +26,7 @@ class Blocks:
         self.hits = self.misses = 0
         self.hit_bytes = self.miss_bytes = 0  # of buffered reads, which leaves out prefetchd's own
         self._disk = trio.CapacityLimiter(_DISK_THREADS)  # so that hits never queue behind misses
+        self._refusals = Refusals()
 
     def hit(self, handle: Handle, offset: int, size: int) -> memoryview | None:
         """The commonest read, without waiting: all in one cached block. Else use `read`."""
@@ -51,16 +53,23 @@ class Blocks:
     async def read(self, handle: Handle, offset: int, size: int) -> bytes | memoryview:
         stop = min(offset + size, handle.node.entry.size)
         if not handle.direct and self._runs_off_the_cache(handle, offset, stop):
-            handle.refuse(offset, stop)
+            handle.refuse(offset)
+            self._refusals.note(handle.node, offset, stop)
             raise InterruptedError(errno.EINTR, "")
         if handle.direct and size == 1 and offset < stop:  # how the first release warms a block
             await self.warm(handle.node, offset // self.size, 1)
-        parts, run = [], handle.run_to(offset, stop)
+        parts, run, served = [], handle.run_to(offset, stop), offset
         while offset < stop:
             number, start = divmod(offset, self.size)
             end = min(start + stop - offset, self.size)
-            parts.append(await self._part(handle, number, start, end, run))
+            if (part := await self._part(handle, number, start, end, run)) is not None:
+                if served < offset:
+                    parts.append(await self._pass_through(handle, served, offset))
+                parts.append(part)
+                served = offset + len(part)
             offset += end - start
+        if served < stop:
+            parts.append(await self._pass_through(handle, served, stop))
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def _runs_off_the_cache(self, handle: Handle, start: int, stop: int) -> bool:
@@ -72,7 +81,7 @@ class Blocks:
         """
         first, last = start // self.size, (stop - 1) // self.size
         reading_cold = first - 1 <= handle.last_cold <= last
-        if stop - start <= PAGE or reading_cold or any(start == own for own, _ in handle.refused):
+        if stop - start <= PAGE or reading_cold or start in handle.refused:
             return False
         numbers = range(max(first - (start % self.size < _KERNEL_READ_AHEAD), 0), last + 1)
         return (True, False) in pairwise(
@@ -106,7 +115,8 @@ class Blocks:
 
     async def _part(
         self, handle: Handle, number: int, start: int, stop: int, run: int
-    ) -> memoryview:
+    ) -> memoryview | None:
+        """None if the cache has nothing to gain from it."""
         node, fetches = handle.node, self.fetches
         block, length = block_of(node.key, number), fetches.length(node, number)
         claim = Claim.SEQUENTIAL if run >= min(length, _SEQUENTIAL_BYTES) else Claim.RANDOM
@@ -120,26 +130,25 @@ class Blocks:
         self.miss_bytes += 0 if handle.direct else stop - start
         whole = fetches.unstored.get(block)
         gains = claim is Claim.SEQUENTIAL or block in fetches.under_way
-        with fetches.for_a_job():
-            if whole or gains or self._store.has_room(block, length, claim):
-                if not handle.direct:
-                    self._read_ahead(handle, number, run)
-                if whole := whole or await fetches.block(node, number, claim):
-                    return memoryview(whole)[start:stop]
-                if (data := await self._stored(node, number, start, stop)) is not None:
-                    return data
-            return await self._pass_through(handle, number * self.size + start, stop - start)
+        if not (whole or gains or self._store.has_room(block, length, claim)):
+            return None
+        with fetches.for_reader(handle):
+            if not handle.direct:
+                self._read_ahead(handle, number, run)
+            if whole := whole or await fetches.block(node, number, claim):
+                return memoryview(whole)[start:stop]
+            return await self._stored(node, number, start, stop)
 
-    async def _pass_through(self, handle: Handle, start: int, size: int) -> memoryview:
-        """The pages of a request that was turned away come one by one, and share one fetch."""
-        if (span := handle.refusal_around(start, start + size)) is None:
-            return await self.fetches.exactly(handle.node, start, start + size)
-        fetched = handle.refused[span]
-        if fetched is None or start < fetched[0]:
-            fetched = start, await self.fetches.exactly(handle.node, start, span[1])
-            if span in handle.refused:
-                handle.refused[span] = fetched
-        return fetched[1][start - fetched[0] :][:size]
+    async def _pass_through(self, handle: Handle, start: int, stop: int) -> memoryview:
+        node, refusals = handle.node, self._refusals
+        end = None if handle.direct or stop - start > PAGE else refusals.end_of(node, start)
+        if end and (data := refusals.filled(node, start, stop)) is not None:
+            return data
+        with self.fetches.for_reader(handle):
+            data = await self.fetches.exactly(node, start, max(end or 0, stop))
+        if end:
+            refusals.fill(node, start, data)
+        return data[: stop - start]
 
     def _read_ahead(self, handle: Handle, number: int, run: int) -> None:
         node, fetches = handle.node, self.fetches

@@ -15,6 +15,7 @@ import trio
 
 from ..errors import os_error
 from .eviction import Claim
+from .handle import Handle
 from .index import Block, block_of, number_of
 from .origin import Origin
 from .store import Store
@@ -54,7 +55,11 @@ class Fetches:
         return min(self._size, node.entry.size - number * self._size)
 
     @contextlib.contextmanager
-    def for_a_job(self) -> Iterator[None]:
+    def for_reader(self, handle: Handle) -> Iterator[None]:
+        """Holds the warm back meanwhile, if the reader is a job."""
+        if handle.is_ours:
+            yield
+            return
         self._jobs_waiting += 1
         try:
             yield

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, field
 
-from ..ranges import Range
 from .tree import Node
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -22,8 +21,7 @@ class Handle:
     streak: int = 0  # how many such blocks in a row led up to it
     ahead_to: int = -1  # the last block that read-ahead has asked for
     runs: dict[int, int] = field(default_factory=dict)  # where each ended, and its length
-    # The last few requests that were turned away, each with its bytes once they are fetched.
-    refused: dict[Range, tuple[int, memoryview] | None] = field(default_factory=dict)
+    refused: tuple[int, ...] = ()  # the starts of the last few requests that were turned away
 
     def run_to(self, start: int, stop: int) -> int:
         """Notes a request. Returns how many bytes in a row it and those before it come to."""
@@ -32,13 +30,8 @@ class Handle:
             del self.runs[next(iter(self.runs))]
         return run
 
-    def refuse(self, start: int, stop: int) -> None:
-        self.refused[start, stop] = None
-        if len(self.refused) > _MOST_REFUSED:
-            del self.refused[next(iter(self.refused))]
-
-    def refusal_around(self, start: int, stop: int) -> Range | None:
-        return next((span for span in self.refused if span[0] <= start and stop <= span[1]), None)
+    def refuse(self, start: int) -> None:
+        self.refused = (*self.refused, start)[-_MOST_REFUSED:]
 
     def ahead_of(self, number: int, most: int) -> range:
         """The blocks to read ahead: from the second cold one in a row, and doubling with each."""

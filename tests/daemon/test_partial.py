@@ -80,6 +80,22 @@ def test_with_a_full_cache_random_reads_fetch_their_own_bytes_and_scans_read_ahe
         lake.assert_warm(ALL)
 
 
+def test_a_cold_row_costs_one_request_wherever_it_lies(lake):
+    def requests_for(*starts):
+        before = lake.traffic()
+        with (lake.path / "cold").open("rb", buffering=0) as file:
+            for at in starts:
+                assert os.pread(file.fileno(), 30_000, at) == data[at : at + 30_000]
+        return (lake.traffic() - before).gets
+
+    lake.client.put("train/cold", data := os.urandom(8 * MIB))
+    lake.attach("--cache-size", "1.5MiB")
+    assert requests_for(MIB + 5000) == 1  # which takes the only room
+    assert requests_for(5 * MIB - 15_000) == 1, "in two blocks"
+    assert requests_for(*range(2 * MIB - 120_000, 2 * MIB, 30_000)) == 0
+    assert requests_for(2 * MIB + 100) == 1, "where another reader's read-ahead was turned away"
+
+
 def test_blocks_that_have_long_gone_unused_count_as_room(home):
     (home / "origin").mkdir()
     (home / "origin/f").write_bytes(os.urandom(8 * MIB))
