@@ -38,8 +38,8 @@ class Format(NamedTuple):
 class _LanceInDatabase:
     """A job that opens a table by name first reads its database's own table, `__manifest`."""
 
-    def __init__(self, source: Source, table: str) -> None:
-        self._source, self._own = source, LanceWatcher(source, table)
+    def __init__(self, source: Source, table: str, own: LanceWatcher) -> None:
+        self._source, self._own = source, own
         database, name = os.path.split(table)
         has_none = name == _CATALOG or database.endswith(":")  # it is a whole bucket
         self._path = None if has_none else os.path.join(database, _CATALOG)
@@ -104,7 +104,7 @@ def load_planner() -> None:
 
 
 FORMATS = {
-    "lance": Format("_versions", _LanceInDatabase, _lance_planner),
+    "lance": Format("_versions", LanceWatcher, _lance_planner),
     "timeseries": Format("_timeseries_log", TimeSeriesWatcher, _time_series_planner),
 }
 
@@ -147,8 +147,9 @@ def _is_table(source: Source, path: str) -> bool:
 class TableWatcher:
     """Finds versions of one table. `changed` may run in one thread and `resolve` in another."""
 
-    def __init__(self, source: Source, path: str) -> None:
-        self._source, self._path = source, path
+    def __init__(self, source: Source, path: str, catalog: bool = True) -> None:
+        """Without `catalog` it saves a request, and its snapshots are not fit for a plan."""
+        self._source, self._path, self._catalog = source, path, catalog
         self._watcher: _Watcher | None = None
 
     def changed(self) -> bool:
@@ -166,6 +167,8 @@ class TableWatcher:
         watcher, self._watcher = self._watcher, None
         if watcher is None:
             watcher = format_at(self._source, self._path).watcher(self._source, self._path)
+            if self._catalog and isinstance(watcher, LanceWatcher):
+                watcher = _LanceInDatabase(self._source, self._path, watcher)
             fresh = True
         found = watcher.resolve(references, fresh)
         # If nothing was found the table may be another one, so start again from its layout.

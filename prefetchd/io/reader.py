@@ -91,7 +91,7 @@ class Reader(Source):
     def signature(self, path: str) -> object | None:
         if self._access:
             self._access.enter(os.path.dirname(path))
-        if not path.startswith(self._table + "/"):
+        if self._bases is not None and not path.startswith(self._table + "/"):
             self._check_allowed(path, os.path.realpath(path))
         return self._unless_absent(fresh_signature, path)
 

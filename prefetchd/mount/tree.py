@@ -93,7 +93,9 @@ class Tree:
                 raise
             self._adopt(parent, name, entry, asked_at)
             if self._origin.vouches and stat.S_ISREG(entry.mode):
-                self._note_interest(parent, name, trio.current_time())
+                # New files come in groups, except where names are probed for.
+                is_new = self.trust > 0 and not (known or parent.absent)
+                self._note_interest(parent, name, trio.current_time(), is_new)
 
         known = name in parent.children or parent.listed or name in parent.absent
         await self.questions.put((parent, name), ask, known)
@@ -136,21 +138,23 @@ class Tree:
         await self.questions.put(node, ask, node.listed)
         return list(node.children.values())
 
-    def _note_interest(self, directory: Node, name: bytes, now: float) -> None:
+    def _note_interest(
+        self, directory: Node, name: bytes, now: float, is_new: bool = False
+    ) -> None:
         interest = self._interests.get(directory)
         if interest is None or not (interest.renewing or now < interest.since + self.trust):
             if len(self._interests) > 1024:
                 self._interests = {d: own for d, own in self._interests.items() if own.renewing}
             interest = self._interests[directory] = _Interest(now)
         interest.names.add(name)
-        if len(interest.names) > 1 and not interest.renewing:
+        if (is_new or len(interest.names) > 1) and not interest.renewing:
             interest.renewing = True
             self._nursery.start_soon(self._renew, directory, interest)
 
     async def _renew(self, directory: Node, interest: _Interest) -> None:
         """Lists a directory while its files are in use, with no more requests than lookups."""
         with contextlib.suppress(Exception):  # each lookup then asks for itself
-            while len(interest.names) > 1 and directory.current:
+            while directory.current:
                 asked_at, pages, interest.names = trio.current_time(), len(interest.names), set()
                 entries, is_all = await self.questions.call(
                     self._origin.sample, directory.path, pages, self.trust / 2
@@ -162,6 +166,8 @@ class Tree:
                 await trio.sleep_until(
                     asked_at + (self.trust if is_all else min(self.trust, 2)) / 2
                 )
+                if len(interest.names) < 2:
+                    break
         self._interests.pop(directory, None)
 
     def forget(self, inode: int, count: int) -> None:

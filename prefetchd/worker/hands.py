@@ -57,11 +57,12 @@ class Hands:
     def configure(self, setup: Setup) -> None:
         self._reading.setup = setup
         self.mounts.configure(setup.mounts, private_slot=setup.mode == "follow")
-        if setup.policies:
-            self.planners.submit(Call(), load_planner)
         if self._poller:
             self._poller.set_interval(setup.poll)
-        elif setup.mode == "follow":
+            return
+        if setup.policies or setup.mode == "follow":
+            self.planners.submit(Call(), load_planner)
+        if setup.mode == "follow":
             from ..watch.hints import Hints
 
             self._poller, self._hints = Poller(setup.poll), Hints(self._hint)

@@ -86,14 +86,14 @@ def check(mounts: Mounts, policy: Policy, call: Call) -> list[dict[str, Any]]:
 
 def latest(mounts: Mounts, policy: Policy, call: Call) -> int:
     source = _source(mounts, policy.path, call)
-    return TableWatcher(source, policy.path).find(policy.selection.reference).version
+    return TableWatcher(source, policy.path, catalog=False).find(policy.selection.reference).version
 
 
 def settle(mounts: Mounts, policy: Policy, call: Call) -> Settled:
     """The version for a job to open. With both a tag and a number, the tag gives the branch."""
     path, selection = policy.path, policy.selection
     reader = _reader(mounts, path, call, selection.user)
-    watcher, (version, tag, branch) = TableWatcher(reader, path), selection.reference
+    watcher, (version, tag, branch) = TableWatcher(reader, path, catalog=False), selection.reference
     if tag is not None and version is not None:
         tag, branch = None, watcher.find(Reference(tag=tag)).branch
     try:
@@ -120,7 +120,7 @@ def unselected(mounts: Mounts, policy: Policy, call: Call, since: float) -> list
             real, mount = reader.place(directory)
             return mount.profile.strays(real, since)
 
-    snapshot = TableWatcher(reader, policy.path).find(policy.selection.reference)
+    snapshot = TableWatcher(reader, policy.path, catalog=False).find(policy.selection.reference)
     return Planner(reader, policy.path, policy.selection).unselected(snapshot, reads)
 
 
