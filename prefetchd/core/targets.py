@@ -16,7 +16,7 @@ from .requests import Count, Key, Log
 from .residency import Cache, Tally
 from .retries import Failure, judge
 
-_MOST_ROUNDS = 16
+_MOST_ROUNDS = 24
 _FRUITLESS_ROUNDS = 3
 _YIELDING_ROUNDS = 2
 _FIRST_REWARM_DELAY = 2.0
@@ -223,8 +223,9 @@ class Target:
         pause = 0.05 * (4 ** min(fruitless, 2) - 1)
         least, missed = min(size, last.least), last.missed + size
         self.refetching = Refetching(rounds, fruitless, least, context.now + pause, missed)
-        # A full cache that evicts at random takes a few blocks of ours for each that we add.
-        hopeless = fruitless >= _FRUITLESS_ROUNDS and missed >= self.tally.cache_bytes
+        # A full cache that evicts at random takes a few blocks of ours for each that we add, until
+        # a lucky round. By then those can add up to the plan's size, but hardly to twice that.
+        hopeless = fruitless >= _FRUITLESS_ROUNDS and missed >= 2 * self.tally.cache_bytes
         if not hopeless and rounds < _MOST_ROUNDS:
             return
         path = next(item.want.file.path for item in self.tally.items if item.unread_bytes)

@@ -106,3 +106,18 @@ def test_a_cache_that_keeps_nothing_fails_and_goes_quiet():
     world.commit("a", 1)
     world.run(3600)
     assert world.status("a").error.kind == "not_cached" and len(world.fetched) <= 41
+
+
+def test_a_full_cache_that_takes_a_few_blocks_back_each_round_is_outlasted():
+    """As JuiceFS does, which evicts at random: the rounds gain nothing for a while."""
+    world, taken = World(), [7, 2, 3, 2, 2, 1, 1, 1, 1]
+
+    def evict():
+        if taken and len(world.cache) == 15:
+            world.evict(list(world.cache)[: taken.pop(0)])
+
+    world.commit("a", 15)
+    world.after_change = evict
+    world.watch("a")
+    world.run(60)
+    assert world.status("a").verified and len(world.fetched) == 35
