@@ -155,7 +155,8 @@ def test_the_store_sends_no_more_than_the_budget_is_charged(kind, request):
     held = sum(path.stat().st_blocks * 512 for path in site.cached_blocks())
     # JuiceFS reads ahead from a file's first byte, into one more block.
     assert 0.4 * result["cache_bytes"] < held < result["cache_bytes"] + 2 * 4.1 * MIB
-    assert site.fetched() < 1.5 * held
+    # It keeps that block only if the download beats our close.
+    assert site.fetched() < (held + 2 * 4.1 * MIB if kind == "juicefs" else 1.5 * held)
     assert result["planned_bytes"] < site.fetched() < result["cache_bytes"] + 2 * 4.1 * MIB
 
 

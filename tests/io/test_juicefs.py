@@ -7,6 +7,10 @@ import threading
 
 import pytest
 
+from prefetchd.io.profiles import profile_for
+from prefetchd.model import File, Limits
+from prefetchd.system.mountinfo import current_mounts
+
 from ..support import mounts
 from ..support.commands import daemon, run, run_json
 from ..support.processes import require
@@ -109,6 +113,21 @@ def test_a_plain_user_verifies_on_roots_mount_beside_a_trainer_that_misses(juice
         stop.set()
     assert result["verified"] and 0 < result["missing_bytes"] < 1.5 * lost
     juicefs.assert_warm("t.lance", None)
+
+
+def test_a_retry_of_a_first_block_that_has_come_asks_nothing_of_the_store(juicefs):
+    """A check misses a block that is still queued for the disk, so it is fetched once more."""
+    (juicefs.origin / "f").write_bytes(os.urandom(12 * MIB))
+    path = str(juicefs.attach().path / "f")
+    (entry,) = (entry for entry in current_mounts() if entry.point == str(juicefs.path))
+    profile, file = profile_for(entry, Limits()), File(path, 12 * MIB, 0, path)
+    profile.fetch(file, (0, 4 * MIB), lambda _: None, False)
+    before = juicefs.fetched()
+    for block in juicefs.cached_blocks():
+        if block.name.split("_")[1] == "1":  # read ahead, and kept only if it beat our close
+            block.unlink()
+    profile.fetch(file, (0, 4 * MIB), lambda _: None, False)
+    assert juicefs.fetched() == before > 4 * MIB
 
 
 def test_a_volume_with_smaller_blocks(juicefs, as_nobody, stack):

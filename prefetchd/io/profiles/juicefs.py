@@ -1,6 +1,7 @@
 """JuiceFS: one small read at the start of a block makes it fetch and cache all of that block."""
 
 import time
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -59,6 +60,7 @@ class JuiceFS(Profile):
             self.lag_seconds += config.get("NegEntryTimeout", 0) / 1e9
         can_check = bool(self._control and juicefs_files.can_check(self._control, config))
         self._layouts = Layouts(self._control or "", self.block_size, can_check)
+        self._begun: deque[str] = deque(maxlen=256)  # the latest files whose byte 0 we read
         self._can_probe = juicefs_files.own_file(self._root, "stats") is not None
         if can_check and self._cache.directories:
             self.evidence = "its cache directory, where its own count of a file's blocks agrees"
@@ -105,6 +107,8 @@ class JuiceFS(Profile):
         # byte it would fetch just the bytes asked for, and the block only if it had time.
         touch(file, piece[0], min(4096, piece[1] - piece[0]))
         self._cache.fetched_at = time.monotonic()
+        if not piece[0]:
+            self._begun.append(file.path)
         advance(piece)
 
     def _fetch_blindly(self, file: File, piece: Range, advance: Advance) -> None:
@@ -118,8 +122,10 @@ class JuiceFS(Profile):
                 return
 
     def _is_surely_cached(self, file: File, blocks: list[Block]) -> bool:
-        if self._are_listed(blocks) or not self._can_probe:
+        if not self._can_probe:
             return False
+        if self._are_listed(blocks):  # it has no file, but may be queued for the disk
+            return file.path in self._begun and self._prober.missing(file, blocks) == []
         summary = self._layouts.summary(file)
         has_some = summary is not None and file.size - summary.missing_bytes >= blocks[0].size
         return has_some and self._prober.missing(file, blocks) == []
