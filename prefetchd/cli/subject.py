@@ -1,6 +1,7 @@
 """The table, selection and limits that `plan`, `warm` and `verify` are given."""
 
 import argparse
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +58,7 @@ def _from_config(
     if chosen:
         version = options.parse_selection(chosen, flag).version
         policy = replace(policy, selection=replace(policy.selection, tag=None, version=version))
-    mount = MountTable().innermost(policy.path, config.mounts) or "/"
+    with contextlib.closing(MountTable()) as mounted:
+        mount = mounted.innermost(policy.path, config.mounts) or "/"
     limits = replace(config.mounts.get(mount, Limits()), **overrides)
     return policy, Setup(limits, {**config.mounts, mount: limits})

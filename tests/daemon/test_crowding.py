@@ -1,5 +1,6 @@
 """One table, client or user must not hold up the others, nor make the daemon grow."""
 
+import contextlib
 import json
 import os
 import re
@@ -46,7 +47,8 @@ def test_a_slow_or_paused_warm_takes_no_read_slot(rclone, paused):
 def test_the_daemon_reads_although_a_user_has_taken_every_slot(home, stack):
     write(home / "t")
     mount = stack.enter_context(mounts.builtin_mount(home))
-    device = MountTable().holding(str(mount.path)).device
+    with contextlib.closing(MountTable()) as table:
+        device = table.holding(str(mount.path)).device
     for number in range(64):
         stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0prefetchd/{device}/{number}")
     run("warm", mount.path / "t", "--stall-after", "1s", code=5)  # so these are the slots
