@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 
 from ..errors import os_error
-from ..system.mountinfo import MountTable
+from ..system.mountinfo import current_mount
 from .origin import ACL, Entry, Path
 
 
@@ -41,8 +41,7 @@ class Directory:
         self._with_acls = with_acls
         # The kernel sends a buffered read to FUSE as small requests in any order, and a bucket
         # mount starts a download for each jump. On rclone that doubled the bytes fetched.
-        with contextlib.closing(MountTable()) as table:
-            self.direct = table.holding(root).is_fuse
+        self.direct = current_mount(root).is_fuse
 
     @contextlib.contextmanager
     def _directory(self, path: Path) -> Iterator[int]:

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 
 from ..errors import MountError, UsageError
-from ..system.mountinfo import MountEntry, MountTable
+from ..system.mountinfo import MountEntry, current_mount
 
 log = logging.getLogger(__name__)
 TYPE = "fuse.prefetchd"
@@ -19,8 +19,7 @@ _CONNECTIONS = "/sys/fs/fuse/connections"
 
 
 def mounted_at(point: str) -> MountEntry | None:
-    with contextlib.closing(MountTable()) as table:
-        entry = table.holding(point)
+    entry = current_mount(point)
     return entry if entry.point == point else None
 
 

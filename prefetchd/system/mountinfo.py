@@ -144,3 +144,9 @@ class MountTable:
 def current_mounts() -> list[MountEntry]:
     with contextlib.closing(MountTable()) as table:
         return table.entries()
+
+
+def current_mount(path: str) -> MountEntry:
+    """The mount that holds `path`, which has no symbolic links in it."""
+    with contextlib.closing(MountTable()) as table:
+        return table.holding(path)

@@ -1,6 +1,5 @@
 """One table, client or user must not hold up the others, nor make the daemon grow."""
 
-import contextlib
 import json
 import os
 import re
@@ -9,7 +8,7 @@ import socket
 
 import pytest
 
-from prefetchd.system.mountinfo import MountTable
+from prefetchd.system.mountinfo import current_mount
 
 from ..support import mounts
 from ..support.commands import Daemon, daemon, run, with_metrics
@@ -47,8 +46,7 @@ def test_a_slow_or_paused_warm_takes_no_read_slot(rclone, paused):
 def test_the_daemon_reads_although_a_user_has_taken_every_slot(home, stack):
     write(home / "t")
     mount = stack.enter_context(mounts.builtin_mount(home))
-    with contextlib.closing(MountTable()) as table:
-        device = table.holding(str(mount.path)).device
+    device = current_mount(str(mount.path)).device
     for number in range(64):
         stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0prefetchd/{device}/{number}")
     run("warm", mount.path / "t", "--stall-after", "1s", code=5)  # so these are the slots

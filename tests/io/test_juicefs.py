@@ -9,7 +9,7 @@ import pytest
 
 from prefetchd.io.profiles import profile_for
 from prefetchd.model import File, Limits
-from prefetchd.system.mountinfo import current_mounts
+from prefetchd.system.mountinfo import current_mount
 
 from ..support import mounts
 from ..support.commands import daemon, run, run_json
@@ -119,8 +119,7 @@ def test_a_retry_of_a_first_block_that_has_come_asks_nothing_of_the_store(juicef
     """A check misses a block that is still queued for the disk, so it is fetched once more."""
     (juicefs.origin / "f").write_bytes(os.urandom(12 * MIB))
     path = str(juicefs.attach().path / "f")
-    (entry,) = (entry for entry in current_mounts() if entry.point == str(juicefs.path))
-    profile, file = profile_for(entry, Limits()), File(path, 12 * MIB, 0, path)
+    profile, file = profile_for(current_mount(path), Limits()), File(path, 12 * MIB, 0, path)
     profile.fetch(file, (0, 4 * MIB), lambda _: None, False)
     before = juicefs.fetched()
     for block in juicefs.cached_blocks():

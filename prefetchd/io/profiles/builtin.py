@@ -9,7 +9,7 @@ from typing import Any
 from ...model import File, Limits, Traffic, Want
 from ...ranges import Range, Ranges, align, intersect, merge, split
 from ...system import attributes
-from ...system.mountinfo import MountEntry, MountTable
+from ...system.mountinfo import MountEntry, current_mount
 from ...system.source import Polling
 from ..files import Advance, touch
 from .base import Finding, Profile
@@ -104,8 +104,7 @@ class BuiltIn(Profile):
         return int((stats["evictions"] if kept is None else kept) + stats["damaged_blocks"])
 
     def _is_over_uncached_rclone(self) -> bool:
-        with contextlib.closing(MountTable()) as table:
-            under = table.holding(self.entry.source) if self.entry.source[:1] == "/" else None
+        under = current_mount(self.entry.source) if self.entry.source[:1] == "/" else None
         if under is None or under.type != "fuse.rclone":
             return False
         return (Options(under).get("vfs-cache-mode") or "off").lower() != "full"
