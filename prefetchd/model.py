@@ -51,6 +51,7 @@ class Selection:
     partial: bool = False
     user: User | None = None  # for a job's own: only files that this user may read are touched
     staged: float | None = None  # in place of a version's files: those unlisted for up to so long
+    for_view: bool = False  # the job reads a view, whose unit is a top-level column
 
     @property
     def reference(self) -> Reference:

@@ -18,6 +18,7 @@ LAYERS = [
     {"worker"},
     {"core", "formats", "io"},
     {"watch", "plan"},
+    {"cache"},
     {"system"},
     {"settings"},
     {"model"},

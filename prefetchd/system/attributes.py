@@ -13,6 +13,8 @@ STATS = "user.prefetchd.stats"
 # Asking counts as a use of the blocks.
 HELD = "user.prefetchd.held"
 MOST_HELD = 16384
+# The same, but each block is read and must pass its checksums.
+CHECKED = "user.prefetchd.checked"
 # On a file, followed by `.FIRST.COUNT`: fetches those blocks, if there is room, and is then empty.
 # Unlike a read, it takes none of the few slots that the kernel has for a mount's reads.
 FETCH = "user.prefetchd.fetch"

@@ -45,6 +45,14 @@ class Source(Protocol):
     def fetches_whole_files(self, directory: str) -> bool:
         """Whether reading a footer there costs as much as reading its file."""
 
+    def for_lance(self, path: str) -> str:
+        """Where pylance should open `path`, so that its reads are cached too."""
+        return path
+
+    def mapped_bases(self, table: str) -> tuple[tuple[str, str], ...]:
+        """The URLs that the table's mount is known to show, each with its path."""
+        return ()
+
     def expect(self, size: int) -> None:
         """Promises that the plan under way needs at most `size` more bytes."""
         return
