@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from .errors import BadFileError, DeniedError, FileMissingError, NotYetError, PrefetchError
 from .model import File, Plan, Policy, Reference, Selection, Snapshot
+from .plan.views import Mounted, ViewPlanner
 from .settings.urls import is_url
 from .system.source import Reads, Source, exists
 from .watch.discovery import expand
@@ -107,6 +108,17 @@ FORMATS = {
     "lance": Format("_versions", LanceWatcher, _lance_planner),
     "timeseries": Format("_timeseries_log", TimeSeriesWatcher, _time_series_planner),
 }
+
+
+def view_planner(
+    source: Source, table: str, selection: Selection, snapshot: Snapshot, mounted: Mounted
+) -> ViewPlanner | None:
+    """None if this version can have no view."""
+    if snapshot.format != "lance" or selection.staged:
+        return None
+    from .plan.lance.view import planner_of
+
+    return planner_of(source, table, selection, snapshot, mounted)
 
 
 def format_at(source: Source, path: str) -> Format:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from ...errors import CorruptError, FileMissingError, UnreachableError
@@ -44,9 +45,10 @@ def plan_described(
     schema = Schema(fields, file.path)
     blobs = schema.described_blobs | (schema.inline_blobs & schema.structs)
     holders = {schema.by_id[blob].lineage()[0] for blob in blobs}
-    chosen = [column for column in holders if column.id in wanted]
-    if len(chosen) != len(wanted):  # written apart from the table, with ids of its own
-        chosen = list(holders)
+    # By position, since a file that was written apart from the table has ids of its own.
+    stored = schema.stored(footer.column_count) or []
+    tops = {stored[at].lineage()[0] for at, id_ in need.columns.columns if stored and id_ in wanted}
+    chosen = sorted(tops & holders or holders, key=attrgetter("id"))
     spans: dict[str, list[Range]] = defaultdict(list)
     unreachable, note = None, Part()
     descriptors = isolated(file.path, _descriptors, file, [column.name for column in chosen])

@@ -38,7 +38,7 @@ def _plan_columns(
 ) -> Part:
     footer = Footer(source, file, gap)
     buffers = footer.buffers([index for index, _ in wanted.columns])
-    owned: list[tuple[int | None, FilePlan]] = [(None, FilePlan(file, (footer.tail,)))]
+    owned: list[tuple[int | None, FilePlan]] = [(None, FilePlan(file, footer.shared))]
     spans: list[Range] = []
     costs = []
     for index, column_id in wanted.columns:
@@ -50,7 +50,7 @@ def _plan_columns(
         spans += payloads
         costs.append((wanted.inline_blobs[0], total(payloads)))
         owned.append((wanted.inline_blobs[0], FilePlan(file, payloads)))
-    plan = FilePlan(file, merge([*merge(spans, gap), footer.tail]))
+    plan = FilePlan(file, merge([*merge(spans, gap), *footer.shared]))
     if not wanted.described_blobs:
         return Part((plan,), tuple(costs), owned=tuple(owned))
     more = blobs.plan_described(source, file, footer, need, locations, gap)

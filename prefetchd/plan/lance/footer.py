@@ -48,6 +48,12 @@ class Footer:
         self._schema = (position, position + size)
         # The reader takes the last bytes blindly, then goes back as far as the schema.
         self.tail = (min(start, position), file.size)
+        # Global buffers other than the schema belong to no column, so any read may want them.
+        table = self._bytes(buffers, buffers + buffer_count * _ENTRY.size)
+        others = [(at, at + length) for at, length in _ENTRY.iter_unpack(table)]
+        if any(stop > file.size for _, stop in others):
+            raise self._damaged("a buffer lies past its end")
+        self.shared = merge([self.tail, *others])
 
     def buffers(self, indices: Iterable[int]) -> dict[int, list[Range]]:
         """The page and column buffers of each of these columns."""

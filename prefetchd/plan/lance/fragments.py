@@ -1,5 +1,6 @@
 """From a fragment's entry in the manifest to the files that a projection needs of it."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 from ...errors import CorruptError, UnreachableError
@@ -8,8 +9,9 @@ from .manifest import Manifest, base_of
 from .proto import decode, decode_text
 from .schema import FileColumns, Projection
 
-_LEGACY_VERSIONS = {(0, 0), (0, 1), (0, 2)}
+LEGACY_VERSIONS = {(0, 0), (0, 1), (0, 2)}
 _FOOTER_ONLY = FileColumns(())
+_ROW_FILES = ("row_ids", "updated_at", "created_at")
 
 
 class Need(NamedTuple):
@@ -26,7 +28,7 @@ class Fragment(NamedTuple):
     id: int
     needs: tuple[Need, ...]
     sizes: tuple[tuple[str, int], ...]  # of all its data files, needed or not
-    as_written: bool  # whether pylance can read it here
+    reachable: bool  # whether all of its files are, needed or not
     unreachable: UnreachableError | None
     rows: int = 0
 
@@ -34,8 +36,9 @@ class Fragment(NamedTuple):
 class FragmentReader:
     """Reads fragments for one schema, projection and set of bases."""
 
-    def __init__(self, projection: Projection) -> None:
+    def __init__(self, projection: Projection, for_view: bool = False) -> None:
         self.projection = projection
+        self._for_view = for_view
         # Most files of a table list the same fields, and a wide table lists thousands.
         self._columns: dict[tuple[bytes, bytes], FileColumns | str | None] = {}
         self._known: dict[bytes, Fragment] = {}
@@ -55,12 +58,12 @@ class FragmentReader:
         return fragment
 
     def _read(self, message: Any, manifest: Manifest, locations: Locations) -> Fragment:
-        needs, sizes, as_written = [], [], True
+        needs, sizes, reachable = [], [], True
         uncounted = not (message.physical_rows and manifest.counts_rows)
         if not message.files and not message.physical_rows:
             problem = f"damaged manifest: fragment {message.id} has neither files nor rows"
             raise CorruptError(f"{manifest.path}: {problem}", manifest.path)
-        for file in (*message.files, *(overlay.file for overlay in message.overlays)):
+        for at, file in enumerate([*message.files, *(own.file for own in message.overlays)]):
             # Where the manifest gives no row count, Lance takes it from the first file.
             columns = self._columns_of(file, manifest.path) or (_FOOTER_ONLY if uncounted else None)
             uncounted, base_id = False, base_of(file)
@@ -69,25 +72,22 @@ class FragmentReader:
             except UnreachableError:
                 if columns is not None:
                     raise
-                as_written = False
+                reachable = False
                 continue
-            as_written = as_written and locations.is_as_written(base_id)
             sizes.append((path, file.size))
-            if columns is not None and (file.major, file.minor) in _LEGACY_VERSIONS:
+            if columns is not None and (file.major, file.minor) in LEGACY_VERSIONS:
                 columns = "files in the legacy format are warmed whole"
             if isinstance(columns, str):
                 needs.append(Need(path, file.size, warning=columns))
             elif columns is not None:
                 needs.append(Need(path, file.size, columns, base_id))
-        if message.HasField("deletion") and not message.deletion.HasField("inline"):
-            needs.append(Need(_deletion_path(message, manifest, locations)))
-            as_written = as_written and locations.is_as_written(base_of(message.deletion))
-        for kind in ("row_ids", "updated_at", "created_at"):
-            if message.HasField(kind):
-                name = decode_text(getattr(message, kind).path, manifest.path)
-                needs.append(Need(locations.path(None, "", name)))
+                if self._for_view and at >= len(message.files):
+                    needs.append(Need(path, file.size))  # a view lists an overlay once, whole
+        if has_deletion_file(message):
+            needs.append(Need(deletion_path(message, manifest, locations)))
+        needs += map(Need, row_files(message, manifest, locations).values())
         return Fragment(
-            message.id, tuple(needs), tuple(sizes), as_written, None, message.physical_rows
+            message.id, tuple(needs), tuple(sizes), reachable, None, message.physical_rows
         )
 
     def _columns_of(self, file: Any, manifest_path: str) -> FileColumns | str | None:
@@ -105,10 +105,36 @@ class FragmentReader:
         return self._columns[key]
 
 
-def _deletion_path(fragment: Any, manifest: Manifest, locations: Locations) -> str:
+def required_of(raw: bytes, manifest: Manifest, locations: Locations) -> list[str]:
+    """The files of a fragment that a view cannot leave in another store."""
+    fragment = decode("Fragment", raw, manifest.path)
+    paths = list(row_files(fragment, manifest, locations).values())
+    if has_deletion_file(fragment):
+        with contextlib.suppress(UnreachableError):
+            paths.append(deletion_path(fragment, manifest, locations))
+    return paths
+
+
+def row_files(fragment: Any, manifest: Manifest, locations: Locations) -> dict[str, str]:
+    """The files of row ids and row versions, by the field that names each. They have no base."""
+    return {
+        kind: locations.path(None, "", decode_text(getattr(fragment, kind).path, manifest.path))
+        for kind in _ROW_FILES
+        if fragment.HasField(kind)
+    }
+
+
+def has_deletion_file(fragment: Any) -> bool:
+    return bool(fragment.HasField("deletion") and not fragment.deletion.HasField("inline"))
+
+
+def deletion_path(fragment: Any, manifest: Manifest, locations: Locations) -> str:
+    return locations.path(base_of(fragment.deletion), "", deletion_name(fragment, manifest))
+
+
+def deletion_name(fragment: Any, manifest: Manifest) -> str:
     deletion = fragment.deletion
     if deletion.path:
-        return locations.path(base_of(deletion), "", decode_text(deletion.path, manifest.path))
+        return decode_text(deletion.path, manifest.path)
     suffix = "bin" if deletion.type else "arrow"
-    name = f"_deletions/{fragment.id}-{deletion.read_version}-{deletion.id}.{suffix}"
-    return locations.path(base_of(deletion), "", name)
+    return f"_deletions/{fragment.id}-{deletion.read_version}-{deletion.id}.{suffix}"

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from ...errors import CorruptError, UnreachableError
 from ...system.source import Source, inside, is_under
@@ -13,13 +13,22 @@ from .manifest import Manifest
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*:/")
 _LOCAL_SCHEME = re.compile(r"file(?:[+-][\w-]+)?:(?://(?:localhost)?)?(?=/)")
+Mappings = tuple[tuple[str, str], ...]
 
 
 def _plain(location: str) -> str:
-    """One spelling for a place: a path for anything local, and no final slash."""
+    """As a source names a place: a path for anything local, no escapes, and no final slash."""
     if local := _LOCAL_SCHEME.match(location):
         location = unquote(location[local.end() :])
+    elif _SCHEME.match(location):
+        location = unquote(location)
     return location.rstrip("/") or "/"
+
+
+def as_uri(path: str) -> str:
+    """How a manifest spells a place that a source names."""
+    scheme, colon, rest = ("file", "://", path) if path.startswith("/") else path.partition("://")
+    return f"{scheme}{colon}{quote(os.fsencode(rest))}"
 
 
 def is_remote(location: str) -> bool:
@@ -38,13 +47,15 @@ def bypassed(location: str) -> Part:
 
 class Locations:
     def __init__(
-        self, source: Source, root: str, manifest: Manifest, mapped: tuple[tuple[str, str], ...]
+        self, source: Source, root: str, manifest: Manifest, mapped: Mappings, known: Mappings = ()
     ) -> None:
+        """`mapped` is what the user says, and wins over what is `known` of the mount."""
         self._source = source
         self._root = root
         self._manifest_path = manifest.path
         self._bases = manifest.bases
         self._mapped = sorted(((_plain(old), new) for old, new in mapped), reverse=True)
+        self._mapped += sorted(((old.rstrip("/"), new) for old, new in known), reverse=True)
         self._found: dict[int, str | UnreachableError] = {}
 
     def local(self, location: str) -> str:
@@ -55,21 +66,18 @@ class Locations:
             raise CorruptError(f"{self._manifest_path}: {problem}", self._manifest_path)
         for old, new in self._mapped:  # the longest match sorts first
             if is_under(plain, old):
-                rest = plain[len(old) :]
-                return os.path.normpath(f"{new}/{unquote(rest) if _SCHEME.match(old) else rest}")
+                return os.path.normpath(f"{new}/{plain[len(old) :]}")
         # A table that is itself read from its bucket can reach other buckets of the kind.
         if plain.partition("/")[0] != self._root.partition("/")[0]:
             raise self._unreachable(location)
         return plain
 
-    def is_as_written(self, base_id: int | None) -> bool:
-        """Whether pylance, which knows nothing of our mappings, would read the same files."""
-        if base_id is None:
-            return True
+    def reaches(self, base_id: int | None) -> bool:
         try:
-            return self.base(base_id) == _plain(self._bases[base_id][0])
+            self.base(base_id)
         except UnreachableError:
             return False
+        return True
 
     def remote_bases_of(self, paths: Iterable[str]) -> list[str]:
         """The URLs of the mapped bases that hold any of `paths`."""
@@ -79,7 +87,9 @@ class Locations:
             with contextlib.suppress(UnreachableError):
                 base = self.local(url)
                 own = "" if is_under(base, self._root) else self._root  # a branch lies in its base
-                if any(is_under(p, base) and not (own and is_under(p, own)) for p in paths):
+                if base != _plain(url) and any(
+                    is_under(p, base) and not (own and is_under(p, own)) for p in paths
+                ):
                     holders.append(url)
         return holders
 
@@ -96,12 +106,16 @@ class Locations:
             raise found.with_traceback(None)
         return found
 
-    def path(self, base_id: int | None, directory: str, name: str) -> str:
-        """A base that is no table's root holds its files directly, not in `directory`."""
+    def is_table(self, base_id: int | None) -> bool:
+        return base_id is None or self._bases[base_id][1]
+
+    def directory(self, base_id: int | None, name: str) -> str:
+        """A base that is no table's root holds its files directly, not under `name`."""
         base = self.base(base_id)
-        if directory and (base_id is None or self._bases[base_id][1]):
-            base = f"{base}/{directory}"
-        return inside(base, name, self._manifest_path)
+        return f"{base}/{name}" if name and self.is_table(base_id) else base
+
+    def path(self, base_id: int | None, directory: str, name: str) -> str:
+        return inside(self.directory(base_id, directory), name, self._manifest_path)
 
     def _find(self, location: str) -> str | UnreachableError:
         try:

@@ -23,6 +23,11 @@ class Index(NamedTuple):
     field_ids: tuple[int, ...]
     base_id: int | None
 
+    @property
+    def is_internal(self) -> bool:
+        """One of Lance's own, such as the record of fragments that were compacted."""
+        return not self.field_ids or self.name.startswith("__lance_")
+
 
 def base_of(message: Any) -> int | None:
     return int(message.base_id) if message.HasField("base_id") else None
@@ -41,7 +46,8 @@ class Manifest:
         position, _, _, magic = _FOOTER.unpack(self._tail[-_FOOTER.size :])
         if magic != b"LANC":
             raise self._damaged('it does not end in "LANC"')
-        self._message = message = decode("Manifest", self._section(position), self.path)
+        self.position: int = position
+        self.message = message = decode("Manifest", self._section(position), self.path)
         if message.version != version:
             raise self._damaged(f"it holds version {message.version}, not {version}")
         if len(message.fragments) > MAX_FRAGMENTS:
@@ -56,12 +62,21 @@ class Manifest:
         unknown = message.reader_flags & ~_KNOWN_FLAGS
         self.unknown_flags = [bit for bit in range(64) if unknown >> bit & 1]
 
+    def index_section(self) -> bytes | None:
+        has_one = self.message.HasField("index_section")
+        return self._section(self.message.index_section) if has_one else None
+
+    def head(self) -> bytes:
+        """All before the message, which refers to it by offset."""
+        return self._bytes(0, self.position)
+
+    def ending(self) -> bytes:
+        """The footer, after the message's position."""
+        return self._tail[8 - _FOOTER.size :]
+
     def indices(self) -> list[Index]:
-        if not self._message.HasField("index_section"):
-            return []
-        section = decode("IndexSection", self._section(self._message.index_section), self.path)
         found = []
-        for index in section.indices:
+        for index in decode("IndexSection", self.index_section() or b"", self.path).indices:
             digits = index.uuid.value.hex()
             if len(digits) != 32:
                 raise self._damaged("an index has no UUID")

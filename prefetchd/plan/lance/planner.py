@@ -1,81 +1,53 @@
 """Plans a version of a Lance table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 
 from ...errors import FileMissingError, UnreachableError
 from ...model import FilePlan, Plan, Selection, Snapshot, Steps
 from ...ranges import total
 from ...system.source import Reads, Source
-from ..columns import Column, select_leaves
-from ..parts import Part, few_warnings, merged_files, refuse_options, require_if_whole, summed_costs
+from ..parts import Part, few_warnings, merged_files, require_if_whole, summed_costs
 from ..steps import steps_of
 from . import share
 from .datafile import plan_file
-from .fragments import Fragment, FragmentReader, Need
+from .fragments import Fragment, Need, required_of
 from .locations import Locations, bypassed
-from .manifest import Index, Manifest
-from .rowfilter import RowFilter
-from .schema import ROW_ID, VIRTUAL_COLUMNS, Projection, Schema
-
-
-@dataclass(frozen=True, slots=True)
-class _View:
-    """The selection, applied to one schema and set of bases."""
-
-    key: object
-    schema: Schema
-    selected: list[Column]
-    warnings: list[str]
-    tested_ids: set[int]  # the fields that the filter looks at
-    matching: FragmentReader
-    unmatched: FragmentReader  # for fragments in which the filter finds no row
-
-
-@dataclass(frozen=True, slots=True)
-class _Version:
-    snapshot: Snapshot
-    manifest: Manifest
-    locations: Locations
-    view: _View
-    indices: list[Index]
-    testable: bool  # whether pylance can reach the indices, to tell what a filter reads
+from .manifest import Index
+from .scope import Opener, Version
 
 
 class LancePlanner:
     def __init__(self, source: Source, table: str, selection: Selection) -> None:
-        refuse_options(selection, ("since", "until"), table, "a Lance table")
         self._source = source
         self._table = table
         self._selection = selection
-        self._filter = RowFilter(source, table, selection.where) if selection.where else None
-        self._view: _View | None = None
+        self._opener = Opener(source, table, selection)
+        self._filter = self._opener.filter
         self._newest = 0
         self._parts: dict[Need, Part] = {}
         self._index_parts: dict[str, Part] = {}
         self._sizes: dict[str, int] = {}  # of files that the manifest gives none for
 
     def check(self, snapshot: Snapshot) -> tuple[list[str], list[str]]:
-        view = self._open(snapshot).view
-        return [unit.path for unit in view.schema.units(view.selected)], view.warnings
+        scope = self._opener.open(snapshot).scope
+        return [unit.path for unit in scope.schema.units(scope.selected)], scope.warnings
 
     def unselected(self, snapshot: Snapshot, reads: Reads) -> list[str]:
         from .strays import stray_columns
 
-        data = f"{snapshot.root}/data"
-        if not (by_path := {f"{data}/{name}": own for name, own in reads(data).items()}):
-            return []
-        version = self._open(snapshot)
-        known = version.manifest, version.locations, version.view.schema, version.view.matching
-        return stray_columns(self._source, *known, by_path)
+        return stray_columns(self._source, self._opener.open(snapshot), reads)
 
     def plan(self, snapshot: Snapshot) -> Plan:
-        version = self._open(snapshot)
-        manifest, view = version.manifest, version.view
+        version = self._opener.open(snapshot)
+        manifest, scope = version.manifest, version.scope
         parts = [Part(tuple(map(FilePlan.whole, (snapshot.commit, *snapshot.pointers))))]
-        fragments = [view.matching.read(f, manifest, version.locations) for f in manifest.fragments]
+        fragments = [
+            scope.matching.read(f, manifest, version.locations) for f in manifest.fragments
+        ]
         description, chosen, others = None, list[Fragment](), list[Part]()
+        if self._selection.for_view and not manifest.unknown_flags:
+            parts = [Part(merged_files([*parts, *self._required(version)]))]
         if manifest.unknown_flags and not self._selection.manifest_only:
             others = [self._everything(version)]
         elif not self._selection.manifest_only:
@@ -85,11 +57,12 @@ class LancePlanner:
             self._tidy(version, chosen)
         parts += others
         files = merged_files(parts)
-        parts += map(bypassed, version.locations.remote_bases_of(plan.path for plan in files))
+        if not self._selection.for_view:  # a view names each base where we found it
+            parts += map(bypassed, version.locations.remote_bases_of(plan.path for plan in files))
         unreachable = next((part.unreachable for part in parts if part.unreachable), None)
-        warnings = [str(unreachable or ""), *view.warnings, *(p.warning for p in parts)]
+        warnings = [str(unreachable or ""), *scope.warnings, *(p.warning for p in parts)]
         costs = summed_costs(parts)
-        tops = {column.lineage()[0] for column in view.selected}
+        tops = {column.lineage()[0] for column in scope.selected}
         return Plan(
             table=self._table,
             version=snapshot.version,
@@ -98,7 +71,7 @@ class LancePlanner:
             warnings=few_warnings(warnings),
             columns=tuple(
                 (top.name, costs[top.id])
-                for top in view.schema.columns
+                for top in scope.schema.columns
                 if top in tops or top.id in costs
             ),
             share=description,
@@ -106,6 +79,19 @@ class LancePlanner:
             unreachable=unreachable,
             steps=self._steps(parts[0], chosen, others) if self._selection.partial else Steps(),
         )
+
+    def _required(self, version: Version) -> list[Part]:
+        """What a view holds whatever is selected, so it is admitted with the manifest."""
+        manifest, locations = version.manifest, version.locations
+        paths = [
+            path for raw in manifest.fragments for path in required_of(raw, manifest, locations)
+        ]
+        own = [Fragment(0, tuple(map(Need, paths)), (), True, None)]
+        internal = [index for index in version.indices if index.is_internal]
+        return [
+            *self._plan_fragments(version, own, announce=False),
+            *(self._plan_index(index, locations) for index in internal),
+        ]
 
     def _steps(self, opening: Part, fragments: list[Fragment], others: list[Part]) -> Steps:
         """A query needs an index before any row, so `others` go before the wide columns."""
@@ -115,47 +101,8 @@ class LancePlanner:
             opening, [*singly, *((f.rows, [self._parts[n] for n in f.needs]) for f in by_age)]
         )
 
-    def _open(self, snapshot: Snapshot) -> _Version:
-        manifest = Manifest(self._source, snapshot.commit, snapshot.version)
-        locations = Locations(self._source, snapshot.root, manifest, self._selection.map_bases)
-        indices = manifest.indices() if self._selection.indices or self._filter else []
-        indexed = {id_ for index in indices for id_ in index.field_ids if self._selection.indices}
-        key = (snapshot.root, manifest.fields, manifest.bases, manifest.counts_rows, indices)
-        testable = all(locations.is_as_written(index.base_id) for index in indices)
-        if self._view is None or self._view.key != key:
-            self._view = self._make_view(
-                key, snapshot, manifest, indexed, testable and bool(indices)
-            )
-        if not self._selection.indices:
-            # An index of no field is one of Lance's own, which any use of an index may read.
-            tested = self._view.tested_ids
-            indices = [i for i in indices if not i.field_ids or not tested.isdisjoint(i.field_ids)]
-        return _Version(snapshot, manifest, locations, self._view, indices, testable)
-
-    def _make_view(
-        self, key: object, snapshot: Snapshot, manifest: Manifest, indexed: set[int], by_index: bool
-    ) -> _View:
-        selection, schema = self._selection, Schema(manifest.fields, manifest.path)
-        selected, warnings = select_leaves(
-            schema.columns, selection, self._table, [*VIRTUAL_COLUMNS]
-        )
-        named = " ".join([*(selection.columns or VIRTUAL_COLUMNS), selection.where or ""])
-        # A filtered scan reads spilled row ids unasked. The two version columns go together.
-        hidden = {ROW_ID, *(VIRTUAL_COLUMNS.values() if "_row_" in named else ())}
-        # A query reads the indexed column itself, to refine and where the index is behind.
-        everywhere = [schema.by_id[id_] for id_ in sorted(indexed) if id_ in schema.by_id]
-        tested_ids: set[int] = set()
-        if self._filter and not manifest.unknown_flags:
-            shape = self._filter.shape(snapshot, schema, selected, by_index)
-            everywhere += shape.everywhere
-            tested_ids = {c.id for t in shape.tested for c in (*t.lineage(), *t.family())}
-        matching = Projection(schema, [*selected, *everywhere], hidden, selection.blobs)
-        unmatched = Projection(schema, everywhere, hidden, payloads=False)
-        readers = FragmentReader(matching), FragmentReader(unmatched)
-        return _View(key, schema, selected, warnings, tested_ids, *readers)
-
     def _choose(
-        self, version: _Version, fragments: list[Fragment]
+        self, version: Version, fragments: list[Fragment]
     ) -> tuple[list[Fragment], str | None, list[Part]]:
         """Applies the shard, then the filter, then the size limit."""
         selection, steps, notes = self._selection, [], []
@@ -177,8 +124,8 @@ class LancePlanner:
         chosen, matched = self._filtered(version, entries)
         if self._filter:
             steps.append(f"{matched} may match the filter")
-            if not (version.testable and all(fragment.as_written for _, fragment in entries)):
-                why = "Lance cannot test the filter on fragments in a mapped base"
+            if not (version.testable and all(fragment.reachable for _, fragment in entries)):
+                why = "Lance cannot test the filter on fragments in a base that it cannot reach"
                 notes.append(Part(warning=f"{why}; they count as matching"))
         if not steps:
             return chosen, None, notes
@@ -189,13 +136,13 @@ class LancePlanner:
         return chosen, description, notes
 
     def _filtered(
-        self, version: _Version, entries: Sequence[tuple[bytes, Fragment]]
+        self, version: Version, entries: Sequence[tuple[bytes, Fragment]]
     ) -> tuple[list[Fragment], int]:
         """The fragments, with those that the filter rules out narrowed, and how many it keeps."""
         if self._filter is None or not version.testable:
             return [fragment for _, fragment in entries], len(entries)
-        testable = [(raw, fragment) for raw, fragment in entries if fragment.as_written]
-        narrow = version.view.unmatched.read
+        testable = [(raw, fragment) for raw, fragment in entries if fragment.reachable]
+        narrow = version.scope.unmatched.read
 
         def read_by_the_test() -> tuple[FilePlan, ...]:
             tested = [narrow(raw, version.manifest, version.locations) for raw in untested]
@@ -205,7 +152,7 @@ class LancePlanner:
 
         if untested := self._filter.untested([raw for raw, _ in testable]):
             self._source.require(read_by_the_test)
-        ruled_out = {raw for raw, _ in testable} - self._filter.matching(version.snapshot, testable)
+        ruled_out = {raw for raw, _ in testable} - self._filter.matching(testable)
         fragments = [
             narrow(raw, version.manifest, version.locations) if raw in ruled_out else fragment
             for raw, fragment in entries
@@ -213,7 +160,7 @@ class LancePlanner:
         return fragments, len(entries) - len(ruled_out)
 
     def _plan_fragments(
-        self, version: _Version, fragments: Sequence[Fragment], announce: bool
+        self, version: Version, fragments: Sequence[Fragment], announce: bool
     ) -> list[Part]:
         needs = [need for fragment in fragments for need in fragment.needs]
         known = self._parts
@@ -251,11 +198,11 @@ class LancePlanner:
         except UnreachableError as error:
             return Part(unreachable=error)
         except FileMissingError:
-            if index.name.startswith("__"):  # Lance's own indices often live in the manifest
+            if index.is_internal:  # these often live in the manifest
                 return Part()
             raise
 
-    def _everything(self, version: _Version) -> Part:
+    def _everything(self, version: Version) -> Part:
         """All files of the table and its bases, for a manifest that we may misunderstand."""
         files, unreachable = self._source.walk(self._table), None
         for base_id in version.manifest.bases:
@@ -284,15 +231,15 @@ class LancePlanner:
         self._source.each(measure, [path for path in unsized if path not in self._sizes], str)
         return sum(sizes.values()) + sum(self._sizes[path] for path in unsized)
 
-    def _tidy(self, version: _Version, fragments: list[Fragment]) -> None:
+    def _tidy(self, version: Version, fragments: list[Fragment]) -> None:
         """Keeps memory in step with the newest version, not with the table's history."""
         if self._filter:
             self._filter.close()
         if version.snapshot.version < self._newest:
             return
         self._newest, entries = version.snapshot.version, version.manifest.fragments
-        version.view.matching.keep_only(entries)
-        version.view.unmatched.keep_only(entries)
+        version.scope.matching.keep_only(entries)
+        version.scope.unmatched.keep_only(entries)
         if self._filter:
             self._filter.keep_only(entries)
         needs = [need for fragment in fragments for need in fragment.needs]

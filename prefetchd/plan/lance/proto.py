@@ -1,7 +1,8 @@
-"""The few fields of Lance's protobuf messages that planning needs.
+"""The few fields of Lance's protobuf messages that planning and views need.
 
 Big repeated parts are declared as bytes and decoded only when wanted. Text is declared as bytes
 too, so that a damaged name is our error, with a file name, and not the decoder's.
+A message that is encoded again keeps the fields that are not declared here.
 """
 
 from typing import Any
@@ -19,8 +20,10 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "version": (3, "uint64"),
         "index_section": (6, "uint64"),
         "reader_flags": (9, "uint64"),
+        "writer_flags": (10, "uint64"),
         "writer_version": (13, "bytes"),
         "bases": (18, "Base*"),
+        "branch": (20, "bytes"),
     },
     "Field": {
         "name": (2, "bytes"),
@@ -30,7 +33,12 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "metadata": (10, "Pair*"),
     },
     "Pair": {"key": (1, "bytes"), "value": (2, "bytes")},
-    "Base": {"id": (1, "uint32"), "is_table": (3, "bool"), "path": (4, "bytes")},
+    "Base": {
+        "id": (1, "uint32"),
+        "name": (2, "bytes"),
+        "is_table": (3, "bool"),
+        "path": (4, "bytes"),
+    },
     "Fragment": {
         "id": (1, "uint64"),
         "files": (2, "DataFile*"),
@@ -103,6 +111,16 @@ def decode(kind: str, data: bytes, path: str) -> Any:
         return _CLASSES[kind].FromString(data)
     except DecodeError:
         raise CorruptError(f"{path}: damaged: its {kind} cannot be decoded", path) from None
+
+
+def encode(kind: str, **fields: object) -> bytes:
+    return bytes(_CLASSES[kind](**fields).SerializeToString())
+
+
+def copy_of(message: Any) -> Any:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
 
 
 def decode_text(data: bytes, path: str) -> str:

@@ -9,6 +9,9 @@ from ...model import Snapshot
 from ...system.source import Source
 from ..columns import Column
 from .fragments import Fragment
+from .locations import Locations, as_uri
+from .manifest import Manifest
+from .proto import copy_of
 from .pylance import LanceRefusal, asking_lance, too_old
 from .schema import Schema
 
@@ -28,12 +31,15 @@ class RowFilter:
         self._table = table
         self._where = where
         self._by_index = False
-        self._opened: tuple[Snapshot, Any] | None = None
+        self._version: tuple[Snapshot, Manifest, Locations] | None = None
+        self._opened: Any = None
         self._matches: dict[bytes, bool] = {}  # by manifest entry, which any change of rows alters
 
-    def shape(
-        self, snapshot: Snapshot, schema: Schema, projected: Sequence[Column], indexed: bool
-    ) -> ScanShape:
+    def turn_to(self, snapshot: Snapshot, manifest: Manifest, locations: Locations) -> None:
+        """Sets the version that `shape` and `matching` are about."""
+        self._version, self._opened = (snapshot, manifest, locations), None
+
+    def shape(self, schema: Schema, projected: Sequence[Column], indexed: bool) -> ScanShape:
         """Call again when the schema or the indices change. `indexed`: Lance may use an index."""
         self._matches.clear()
         names = [
@@ -43,7 +49,7 @@ class RowFilter:
         plans: list[str] = []
 
         def explain(_: str) -> None:
-            dataset = self._dataset(snapshot)
+            dataset = self._dataset()
             try:
                 with asking_lance():
                     for columns, by_index in (([], False), (names, False), (names, indexed)):
@@ -52,7 +58,7 @@ class RowFilter:
                 problem = f'Lance refuses the filter "{self._where}" on {self._table}'
                 raise UsageError(f"{problem}: {error}", self._table) from None
 
-        self._source.each(explain, [snapshot.commit.path], str)
+        self._source.each(explain, [self._commit_path()], str)
         tested, early, early_by_index = (_read_before_filtering(plan, schema) for plan in plans)
         self._by_index = not set(early_by_index) <= {*tested, *early}
         return ScanShape(tested, [*tested, *early])
@@ -67,14 +73,14 @@ class RowFilter:
         # that the index does not rule out: all of a newer fragment, and all of a zone.
         return set(re.findall(r"rows_scanned=([^,\]]+)", scanner.analyze_plan())) != {"0"}
 
-    def matching(self, snapshot: Snapshot, entries: Sequence[tuple[bytes, Fragment]]) -> set[bytes]:
+    def matching(self, entries: Sequence[tuple[bytes, Fragment]]) -> set[bytes]:
         """Which of these manifest entries the scan reads its projected columns in."""
 
         def evaluate(entry: tuple[bytes, Fragment]) -> None:
             raw, fragment = entry
             for need in fragment.needs:
                 self._source.stat(need.path)  # Lance would block on a FIFO
-            dataset = self._dataset(snapshot)
+            dataset = self._dataset()
             try:
                 with asking_lance():
                     self._matches[raw] = self._is_read(dataset, fragment.id)
@@ -85,14 +91,14 @@ class RowFilter:
 
         new = [entry for entry in entries if entry[0] not in self._matches]
         for batch in (new[:1], new[1:]):  # the first opens the table for the rest
-            self._source.each(evaluate, batch, lambda _: snapshot.commit.path)
+            self._source.each(evaluate, batch, lambda _: self._commit_path())
         return {raw for raw, _ in entries if self._matches[raw]}
 
     def untested(self, entries: Sequence[bytes]) -> list[bytes]:
         return [raw for raw in entries if raw not in self._matches]
 
     def close(self) -> None:
-        self._opened = None
+        self._version = self._opened = None
 
     def keep_only(self, entries: Sequence[bytes]) -> None:
         self._matches = {raw: self._matches[raw] for raw in entries if raw in self._matches}
@@ -101,20 +107,27 @@ class RowFilter:
         options |= {"with_row_id": True, "use_scalar_index": by_index}
         return dataset.scanner(columns=columns, filter=self._where, **options)
 
-    def _dataset(self, snapshot: Snapshot) -> Any:
-        opened = self._opened
-        if opened is None or opened[0] != snapshot:
+    def _commit_path(self) -> str:
+        assert self._version is not None
+        return self._version[0].commit.path
+
+    def _dataset(self) -> Any:
+        assert self._version is not None
+        if self._opened is None:
+            snapshot, manifest, locations = self._version
+            # Lance knows nothing of our mappings, so it is handed a manifest that has them applied.
+            message = copy_of(manifest.message) if manifest.bases else None
+            for base in message.bases if message else ():
+                if locations.reaches(base.id):
+                    base.path = as_uri(self._source.for_lance(locations.base(base.id))).encode()
+            options = {"serialized_manifest": message.SerializeToString()} if message else {}
+            root = as_uri(self._source.for_lance(snapshot.root))
             try:
                 with asking_lance() as lance:
-                    if snapshot.branch is None:
-                        dataset = lance.dataset(self._table, version=snapshot.version)
-                    else:
-                        reference = (snapshot.branch, snapshot.version)
-                        dataset = lance.dataset(self._table).checkout_version(reference)
+                    self._opened = lance.LanceDataset(root, version=snapshot.version, **options)
             except LanceRefusal as error:
                 raise ReadError(f"Lance cannot open {self._table}: {error}", self._table) from None
-            opened = self._opened = (snapshot, dataset)
-        return opened[1]
+        return self._opened
 
 
 def _read_before_filtering(plan: str, schema: Schema) -> list[Column]:

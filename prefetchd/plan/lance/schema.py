@@ -51,6 +51,18 @@ class Schema:
             elif b"lance-encoding:blob" in metadata:
                 self.inline_blobs.add(field.id)
 
+    def tops_of(self, field_ids: Iterable[int]) -> set[int]:
+        return {self.by_id[id_].lineage()[0].id for id_ in field_ids}
+
+    def stored(self, column_count: int) -> list[Column] | None:
+        """For a file's own schema: the field in each of its columns, if the count tells."""
+        single = self.packed | self.inline_blobs | self.described_blobs
+        family = [column for top in self.columns for column in top.family()]
+        every = [c for c in family if not any(above.id in single for above in c.lineage()[:-1])]
+        leaves = [column for column in every if column.id in single or not column.children]
+        # Files of 2.0 have a column for each field, and later ones for each leaf.
+        return next((own for own in (leaves, every) if len(own) == column_count), None)
+
     def units(self, columns: Iterable[Column]) -> list[Column]:
         """What a scan of `columns` reads: all of `a.b` for `a.b.c`, and all of any list."""
         found: dict[Column, None] = {}
@@ -86,6 +98,11 @@ class Projection:
         self._wanted = {hidden_id: hidden_id for hidden_id in hidden}
         for top, ids in self._units:
             self._wanted |= dict.fromkeys([top.id, *ids], top.id)
+
+    @property
+    def tops(self) -> set[int]:
+        """The ids of the top-level columns that are read, and of the hidden ones."""
+        return set(self._wanted.values())
 
     @property
     def with_payloads(self) -> set[int]:

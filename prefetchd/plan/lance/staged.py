@@ -85,13 +85,7 @@ class StagedPlanner(LancePlanner):
         schema = Schema(fields, file.path)
         schema.described_blobs |= schema.inline_blobs & schema.structs
         schema.inline_blobs -= schema.described_blobs
-        single = schema.packed | schema.inline_blobs | schema.described_blobs
-        family = [column for top in schema.columns for column in top.family()]
-        every = [c for c in family if not any(above.id in single for above in c.lineage()[:-1])]
-        leaves = [column for column in every if column.id in single or not column.children]
-        # Files of 2.0 have a column for each field, and later ones for each leaf.
-        stored = next((own for own in (leaves, every) if len(own) == footer.column_count), None)
-        if stored is None:
+        if (stored := schema.stored(footer.column_count)) is None:
             return None
         selection = replace(self._asked, missing_columns="warn")
         selected, _ = select_leaves(schema.columns, selection, self._table, [*VIRTUAL_COLUMNS])

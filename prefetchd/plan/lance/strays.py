@@ -1,17 +1,16 @@
 """Which columns some reads of a table's files fell in."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ...errors import BadFileError
 from ...model import Selection
 from ...ranges import Range, Ranges, merge, within
-from ...system.source import Source
+from ...system.source import Reads, Source
 from .datafile import plan_file
 from .fragments import FragmentReader, Need
-from .locations import Locations
-from .manifest import Manifest
-from .schema import Projection, Schema
+from .schema import Projection
+from .scope import Version
 
 _PAGE = 4096  # the kernel starts a read at the start of the page
 _READ_AHEAD = 512 << 10
@@ -26,15 +25,20 @@ def _and_after(ranges: Sequence[Range]) -> Ranges:
     return merge((start, stop + _READ_AHEAD) for start, stop in ranges)
 
 
-def stray_columns(
-    source: Source,
-    manifest: Manifest,
-    locations: Locations,
-    schema: Schema,
-    selected: FragmentReader,
-    reads: Mapping[str, Sequence[Range]],
-) -> list[str]:
-    """`reads` is by path. One that the kernel's read-ahead could have made counts for nothing."""
+def _reads_by_path(version: Version, reads_in: Reads) -> dict[str, Sequence[Range]]:
+    locations, found = version.locations, dict[str, Sequence[Range]]()
+    bases = [base for base in (None, *version.manifest.bases) if locations.reaches(base)]
+    for directory in dict.fromkeys(locations.directory(base, "data") for base in bases):
+        found |= {f"{directory}/{name}": own for name, own in reads_in(directory).items()}
+    return found
+
+
+def stray_columns(source: Source, version: Version, reads_in: Reads) -> list[str]:
+    """A read that the kernel's read-ahead could have made counts for nothing."""
+    if not (reads := _reads_by_path(version, reads_in)):
+        return []
+    manifest, locations = version.manifest, version.locations
+    schema, selected = version.scope.schema, version.scope.matching
     everything = FragmentReader(Projection(schema, schema.columns, (), payloads=False))
     work: list[tuple[Need, Need | None]] = []
     for raw in manifest.fragments:
