@@ -8,9 +8,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import prefetchd
+from prefetchd.cache.files import opened
+from prefetchd.cache.layout import Shape, data_path
 from tests.support import lakes, mounts
 from tests.support.lakes import Lake
 from tests.support.processes import until
@@ -101,35 +104,52 @@ def _peak(pid: int) -> int:
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
 
 
+def _make_up_format_1(cache: Path, count: int) -> None:
+    """Empty files, each with a key of its own."""
+    for first in range(256):
+        (cache / f"blocks/{first:02x}").mkdir(parents=True)
+    (cache / "prefetchd-cache.json").write_text('{"format": 1}')
+    for _ in range(count):
+        key = random.randbytes(16).hex()
+        os.mknod(cache / f"blocks/{key[:2]}/{key}-0")
+
+
+def _make_up_format_2(cache: Path, count: int) -> None:
+    """Objects of 25 blocks, which are all in their records and none on the disk."""
+    for _ in range(count // 25):
+        shape = Shape(random.randbytes(16), 25 << 20, 1 << 20)
+        os.makedirs(os.path.dirname(path := data_path(str(cache), shape.key)), exist_ok=True)
+        with opened(path, shape, creating=True) as files:
+            files.record.mark(range(shape.count), files.head.synced)
+
+
 def start(runs: int, count: int = 500_000) -> None:
-    """The blocks are empty files, each with a key of its own, which is the index's worst case."""
+    """Each start has to count the cache, as only the first after a boot does."""
     with mounts.scratch() as home:
         (home / "origin").mkdir()
         (home / "origin/f").write_bytes(b"x")
         peaks: dict[str, int] = {}
-        indexed: dict[str, float] = {}
+        counted: dict[str, float] = {}
 
         def first_read(cache: str) -> float:
+            (home / cache / "objects/ledger").unlink(missing_ok=True)
             started = time.perf_counter()
-            with mounts.builtin_mount(home / "origin", cache=home / cache) as mount:
+            size = "--cache-size", "1TiB"
+            with mounts.builtin_mount(home / "origin", *size, cache=home / cache) as mount:
                 (mount.path / "f").read_bytes()
                 seconds = time.perf_counter() - started
-                indexed[cache] = timed(
-                    lambda: until(lambda: not mounts.stats(mount.path)["indexing"])
+                counted[cache] = timed(
+                    lambda: until(lambda: not mounts.stats(mount.path)["indexing"], limit=600)
                 )
                 peaks[cache] = _peak(mount.process.pid)
             return seconds
 
-        first_read("full")
-        for first in range(256):
-            (home / f"full/blocks/{first:02x}").mkdir(exist_ok=True)
-        for _ in range(count):
-            key = random.randbytes(16).hex()
-            os.mknod(home / f"full/blocks/{key[:2]}/{key}-0")
-        os.sync()
-        empty, full = interleaved(
-            runs, empty=lambda: first_read("empty"), full=lambda: first_read("full")
-        ).values()
-        row = [empty, full, full / empty, indexed["full"], (peaks["full"] - peaks["empty"]) / count]
-        heading = ["Empty, s", "Full, s", "Ratio", "Indexing, s", "Peak bytes a block"]
-        table(f"From the start to the first read, with {count:,} blocks", heading, [row])
+        _make_up_format_1(home / "1", count), _make_up_format_2(home / "2", count), os.sync()
+        found = interleaved(runs, **{own: partial(first_read, own) for own in ("empty", "1", "2")})
+        empty = found.pop("empty")
+        rows = [
+            [own, empty, full, full / empty, counted[own], (peaks[own] - peaks["empty"]) / count]
+            for own, full in found.items()
+        ]
+        heading = ["Format", "Empty, s", "Full, s", "Ratio", "Counting, s", "Peak bytes a block"]
+        table(f"From the start to the first read, with {count:,} blocks", heading, rows)

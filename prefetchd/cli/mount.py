@@ -34,23 +34,21 @@ def configure_mount(parser: argparse.ArgumentParser) -> None:
     add("--keep-for", metavar="T", default="1m", help="how long a keeper may stay away (1m)")
     add("--idle-after", metavar="T", default="1h", help="when an unused block counts as room (1h)")
     add("--slow-origin", nargs=2, metavar=("T", "RATE"), help="for trials: delay and cap fetches")
-    add("--private-for", help=argparse.SUPPRESS)
 
 
 def require_extra() -> None:
-    for name in ("pyfuse3", "zlib_ng"):
-        problem = "is not installed"
-        if importlib.util.find_spec(name):
-            try:
-                importlib.import_module(name)
-                continue
-            except ImportError as error:
-                problem = f"does not load ({error})"
-        raise MountError(
-            f"the built-in mount needs {name}, which {problem}; run `apt install fuse3 "
-            "libfuse3-dev pkg-config gcc python3-dev`, then install prefetchd with its extra: "
-            "`pip install '.[mount]'` (prefetchd[mount])"
-        )
+    problem = "is not installed"
+    if importlib.util.find_spec("pyfuse3"):
+        try:
+            importlib.import_module("pyfuse3")
+            return
+        except ImportError as error:
+            problem = f"does not load ({error})"
+    raise MountError(
+        f"the built-in mount needs pyfuse3, which {problem}; run `apt install fuse3 "
+        "libfuse3-dev pkg-config gcc python3-dev`, then install prefetchd with its extra: "
+        "`pip install '.[mount]'` (prefetchd[mount])"
+    )
 
 
 def _id(kind: str, look_up: Callable[[str], int]) -> options.Parser:
@@ -114,7 +112,6 @@ def mount(args: argparse.Namespace) -> None:
             keep_for=values["keep_for"],
             idle_after=values["idle_after"],
             slowed=slow and (parse_duration(slow[0]), max(parse_rate(slow[1]), 1)),
-            private_for=args.private_for,
         )
     )
     os._exit(0)  # threads may be stuck in the origin

@@ -1,19 +1,16 @@
-"""Serves reads: from the store, by fetching their blocks, or by passing them through."""
+"""Serves reads: from the cache, by fetching their blocks, or by passing them through."""
 
 import errno
 from itertools import pairwise
 
-import trio
-
-from .eviction import Claim
+from ..cache.entry import Doubt
+from ..cache.eviction import Need
 from .fetches import Fetches
 from .handle import PAGE, Handle
-from .index import block_of
 from .refusals import Refusals
-from .store import Store
+from .stored import Stored
 from .tree import Node
 
-_DISK_THREADS = 32
 _READ_AHEAD_FETCHES = 16
 _READ_AHEAD_BYTES = 16 << 20
 _KERNEL_READ_AHEAD = 256 << 10
@@ -21,11 +18,10 @@ _SEQUENTIAL_BYTES = 512 << 10  # a run this long is no row
 
 
 class Blocks:
-    def __init__(self, fetches: Fetches, store: Store, size: int) -> None:
-        self.fetches, self._store, self.size = fetches, store, size
+    def __init__(self, fetches: Fetches, stored: Stored) -> None:
+        self.fetches, self._stored, self.size = fetches, stored, fetches.size
         self.hits = self.misses = 0
         self.hit_bytes = self.miss_bytes = 0  # of buffered reads, which leaves out prefetchd's own
-        self._disk = trio.CapacityLimiter(_DISK_THREADS)  # so that hits never queue behind misses
         self._refusals = Refusals()
 
     def hit(self, handle: Handle, offset: int, size: int) -> memoryview | None:
@@ -39,10 +35,9 @@ class Blocks:
             or number <= handle.ahead_to
         ):
             return None
-        stop, store = min(start + size, length), self._store
         try:
-            data = store.get(block_of(node.key, number), length, start, stop, store.is_quick)
-        except BlockingIOError:
+            data = self._stored.peek(node, number, start, stop := min(start + size, length))
+        except Doubt:
             return None
         if data is not None:
             handle.run_to(offset, offset + stop - start)
@@ -56,8 +51,6 @@ class Blocks:
             handle.refuse(offset)
             self._refusals.note(handle.node, offset, stop)
             raise InterruptedError(errno.EINTR, "")
-        if handle.direct and size == 1 and offset < stop:  # how the first release warms a block
-            await self.warm(handle.node, offset // self.size, 1)
         parts, run, served = [], handle.run_to(offset, stop), offset
         while offset < stop:
             number, start = divmod(offset, self.size)
@@ -83,44 +76,30 @@ class Blocks:
         reading_cold = first - 1 <= handle.last_cold <= last
         if stop - start <= PAGE or reading_cold or start in handle.refused:
             return False
-        numbers = range(max(first - (start % self.size < _KERNEL_READ_AHEAD), 0), last + 1)
-        return (True, False) in pairwise(
-            block_of(handle.node.key, n) in self._store for n in numbers
-        )
+        numbers = list(range(max(first - (start % self.size < _KERNEL_READ_AHEAD), 0), last + 1))
+        present = self._stored.entry(handle.node).present(numbers) if len(numbers) > 1 else set()
+        return (True, False) in pairwise(number in present for number in numbers)
 
-    async def held(self, node: Node, first: int, count: int) -> bytes:
-        def look() -> bytes:
-            lengths = ((n, self.fetches.length(node, n)) for n in range(first, first + count))
-            return bytes(
-                size > 0 and self._store.holds(block_of(node.key, n), size) for n, size in lengths
-            )
-
-        if count <= 16 and self._store.is_quick:
-            return look()
-        return await trio.to_thread.run_sync(look, limiter=self._disk)
+    async def held(self, node: Node, first: int, count: int, trusting: bool) -> bytes:
+        numbers = range(first, first + count)
+        held = await self._stored.held(node, numbers, trusting)
+        return bytes(number in held for number in numbers)
 
     async def warm(self, node: Node, first: int, count: int) -> None:
-        count = min(count, -(-node.entry.size // self.size) - first)
-        held = await self.held(node, first, count)
-        absent = [first + at for at, is_held in enumerate(held) if not is_held]
+        numbers = range(first, min(first + count, -(-node.entry.size // self.size)))
+        held = await self._stored.held(node, numbers)
+        absent = [number for number in numbers if number not in held]
         self.misses += len(absent)
         await self.fetches.warm(node, absent)
-
-    async def _stored(self, node: Node, number: int, start: int, stop: int) -> memoryview | None:
-        place = block_of(node.key, number), self.fetches.length(node, number), start, stop
-        try:
-            return self._store.get(*place, self._store.is_quick)
-        except BlockingIOError:
-            return await trio.to_thread.run_sync(self._store.get, *place, True, limiter=self._disk)
 
     async def _part(
         self, handle: Handle, number: int, start: int, stop: int, run: int
     ) -> memoryview | None:
         """None if the cache has nothing to gain from it."""
         node, fetches = handle.node, self.fetches
-        block, length = block_of(node.key, number), fetches.length(node, number)
-        claim = Claim.SEQUENTIAL if run >= min(length, _SEQUENTIAL_BYTES) else Claim.RANDOM
-        if (data := await self._stored(node, number, start, stop)) is not None:
+        block, length = (node.key, number), fetches.length(node, number)
+        need = Need.SEQUENTIAL if run >= min(length, _SEQUENTIAL_BYTES) else Need.RANDOM
+        if (data := await self._stored.read(node, number, start, stop)) is not None:
             self.hits += 1
             self.hit_bytes += 0 if handle.direct else stop - start
             if number <= handle.ahead_to:
@@ -128,16 +107,16 @@ class Blocks:
             return data
         self.misses += 1
         self.miss_bytes += 0 if handle.direct else stop - start
-        whole = fetches.unstored.get(block)
-        gains = claim is Claim.SEQUENTIAL or block in fetches.under_way
-        if not (whole or gains or self._store.has_room(block, length, claim)):
+        gains = need is Need.SEQUENTIAL or block in fetches.under_way or block in fetches.unstored
+        if not (gains or await self._stored.has_room(node, number, need)):
             return None
+        whole = fetches.unstored.get(block)
         with fetches.for_reader(handle):
             if not handle.direct:
                 self._read_ahead(handle, number, run)
-            if whole := whole or await fetches.block(node, number, claim):
+            if whole := whole or await fetches.block(node, number, need):
                 return memoryview(whole)[start:stop]
-            return await self._stored(node, number, start, stop)
+            return await self._stored.read(node, number, start, stop)
 
     async def _pass_through(self, handle: Handle, start: int, stop: int) -> memoryview:
         node, refusals = handle.node, self._refusals
@@ -152,15 +131,15 @@ class Blocks:
 
     def _read_ahead(self, handle: Handle, number: int, run: int) -> None:
         node, fetches = handle.node, self.fetches
-        claim = Claim.SEQUENTIAL if run >= _SEQUENTIAL_BYTES else Claim.RANDOM
+        need = Need.SEQUENTIAL if run >= _SEQUENTIAL_BYTES else Need.RANDOM
         for ahead in handle.ahead_of(number, max(_READ_AHEAD_BYTES // self.size, 1)):
-            block, length = block_of(node.key, ahead), fetches.length(node, ahead)
+            block, length = (node.key, ahead), fetches.length(node, ahead)
             if length <= 0 or len(fetches.under_way) >= _READ_AHEAD_FETCHES:
                 return
-            if block not in self._store and block not in fetches.unstored:
+            if block not in fetches.unstored and not self._stored.has(node, ahead):
                 # With no room to spare, a guess may waste only a part of what the run has read.
                 is_safe = (ahead - number) * self.size <= run // 2
-                if not is_safe and not self._store.has_room(block, length, Claim.RANDOM):
+                if not is_safe and not self._stored.has_evident_room(node, ahead, Need.RANDOM):
                     return
-                fetches.start(node, ahead, 1, claim)
+                fetches.start(node, ahead, 1, need)
             handle.ahead_to = ahead

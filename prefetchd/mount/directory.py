@@ -92,6 +92,9 @@ class Directory:
         # The ctime tells a file from a copy put in its place with the same size and mtime.
         return (self.name, block_size), path, entry.size, entry.mtime_ns, entry.ctime_ns
 
+    def name_of(self, path: Path) -> str:
+        return os.path.join(self.name, *map(os.fsdecode, path))
+
     def trouble(self) -> str:
         return ""
 

@@ -4,26 +4,26 @@ import contextlib
 import errno
 import logging
 import os
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import TypeVar
 
 import trio
 
+from ..cache import NoRoom
+from ..cache.eviction import Need
 from ..errors import os_error
-from .eviction import Claim
-from .handle import Handle
-from .index import Block, block_of, number_of
+from .handle import Block, Handle
 from .origin import Origin
-from .store import Store
+from .stored import Stored
 from .tree import Node
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_THREADS = 128
+_THREADS = 320  # a batch of 256 misses, beside read-ahead and a warm
 _SPARE_BYTES = 64 << 20
 _RUN_BYTES = 4 << 20
 _QUIET_SECONDS = 1.0
@@ -40,19 +40,20 @@ class _Fetch:
 
 
 class Fetches:
-    def __init__(self, origin: Origin, store: Store, size: int, nursery: trio.Nursery) -> None:
-        self._origin, self._store, self._size, self._nursery = origin, store, size, nursery
+    def __init__(self, origin: Origin, stored: Stored, size: int, nursery: trio.Nursery) -> None:
+        self._origin, self._stored, self.size, self._nursery = origin, stored, size, nursery
         self._threads = trio.CapacityLimiter(_THREADS)
         self.under_way: dict[Block, _Fetch] = {}
         # Blocks that found no room. Without these, each 128 KiB read would fetch a whole block.
         self.unstored: OrderedDict[Block, bytes] = OrderedDict()
         self.origin_bytes = 0
+        self._counting = threading.Lock()
         self._jobs_waiting = self._warming = 0
         self.job_read_at = self._job_missed_at = float("-inf")
         self._held_back = trio.lowlevel.ParkingLot()
 
     def length(self, node: Node, number: int) -> int:
-        return min(self._size, node.entry.size - number * self._size)
+        return min(self.size, node.entry.size - number * self.size)
 
     @contextlib.contextmanager
     def for_reader(self, handle: Handle) -> Iterator[None]:
@@ -77,18 +78,16 @@ class Fetches:
                 await self._held_back.park()
             self._warming += 1
             try:
-                if block_of(node.key, number) in self.under_way:  # with a claim that may be weaker
-                    await self.block(node, number, Claim.WARMER)
+                if (node.key, number) in self.under_way:  # with a need that may be weaker
+                    await self.block(node, number, Need.WARMER)
                 # Long requests cost the least, but a job that needs one of their blocks must wait.
                 is_quiet = trio.current_time() > self._job_missed_at + _QUIET_SECONDS
                 is_alone = is_quiet and not self._jobs_waiting
-                run = range(number, number + (max(_RUN_BYTES // self._size, 1) if is_alone else 1))
-                if count := len(
-                    list(takewhile(lambda n: n in numbers and self._lacks(node, n), run))
-                ):
+                run = range(number, number + (max(_RUN_BYTES // self.size, 1) if is_alone else 1))
+                if count := await self._lacking(node, [own for own in run if own in numbers], run):
                     asked_to = number + count
-                    self.start(node, number, count, Claim.WARMER)
-                    await self.block(node, number, Claim.WARMER)
+                    self.start(node, number, count, Need.WARMER)
+                    await self.block(node, number, Need.WARMER)
             finally:
                 self._warming -= 1
                 self._held_back.unpark()
@@ -99,39 +98,44 @@ class Fetches:
         is_read = time.monotonic() < self.job_read_at + _QUIET_SECONDS
         return _WARMING_BESIDE_HITS if is_read else float("inf")
 
-    def _lacks(self, node: Node, number: int) -> bool:
-        block = block_of(node.key, number)
-        if block in self.under_way or block in self._store:
-            return False
-        return self._store.has_room(block, self.length(node, number), Claim.WARMER)
+    async def _lacking(self, node: Node, wanted: list[int], run: range) -> int:
+        """How many blocks at the start of `run` are to be fetched."""
+        if not await self._stored.has_room(node, run.start, Need.WARMER):
+            return 0
+        absent = set(wanted) - self._stored.entry(node).present(wanted)
+        others = (n for n in run if n not in absent or (node.key, n) in self.under_way)
+        return next(others, run.stop) - run.start
 
-    def start(self, node: Node, first: int, count: int, claim: Claim) -> _Fetch:
+    def start(self, node: Node, first: int, count: int, need: Need) -> _Fetch:
         """In one request. Only the first of the blocks may be under way already."""
-        if (fetch := self.under_way.get(block_of(node.key, first))) is None:
-            blocks, fetch = [block_of(node.key, first + at) for at in range(count)], _Fetch()
+        if (fetch := self.under_way.get((node.key, first))) is None:
+            blocks, fetch = [(node.key, first + at) for at in range(count)], _Fetch()
             self.under_way |= dict.fromkeys(blocks, fetch)
-            self._nursery.start_soon(self._run, node, blocks, claim)
+            self._nursery.start_soon(self._run, node, blocks, need)
         return fetch
 
-    async def block(self, node: Node, number: int, claim: Claim) -> bytes | None:
+    async def block(self, node: Node, number: int, need: Need) -> bytes | None:
         """Its bytes, if it was not stored."""
-        fetch = self.start(node, number, 1, claim)
+        fetch = self.start(node, number, 1, need)
         await fetch.done.wait()
         if fetch.error:
             raise os_error(fetch.error)
-        return fetch.unstored.get(block_of(node.key, number))
+        return fetch.unstored.get((node.key, number))
 
     async def exactly(self, node: Node, start: int, stop: int) -> memoryview:
         """These bytes alone, which are not stored."""
-        return memoryview(await self._read(node, start, stop, bytes))
+        return memoryview(await self._call(node, lambda: bytes(self._read(node, start, stop))))
 
-    async def _read(self, node: Node, start: int, stop: int, use: Callable[[memoryview], T]) -> T:
-        def read() -> T:
-            return use(self._origin.read(node.path, node.entry, start, stop))
+    def _read(self, node: Node, start: int, stop: int) -> memoryview:
+        data = self._origin.read(node.path, node.entry, start, stop)
+        with self._counting:
+            self.origin_bytes += stop - start
+        return data
 
+    async def _call(self, node: Node, fetch: Callable[[], T]) -> T:
         try:
-            result = await trio.to_thread.run_sync(
-                read, limiter=self._threads, abandon_on_cancel=True
+            return await trio.to_thread.run_sync(
+                fetch, limiter=self._threads, abandon_on_cancel=True
             )
         except OSError as error:
             gone = error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
@@ -139,24 +143,33 @@ class Fetches:
         except Exception as error:  # such as no memory for a thread: it must not end the mount
             log.error("cannot fetch from %s: %r", os.fsdecode(b"/".join(node.path)), error)
             raise OSError(errno.EIO, "") from None
-        self.origin_bytes += stop - start
-        return result
 
-    async def _run(self, node: Node, blocks: list[Block], claim: Claim) -> None:
-        def store(data: memoryview) -> dict[Block, bytes]:
-            unstored, is_tight = {}, self._store.used + _SPARE_BYTES > self._store.capacity
-            for at, block in enumerate(blocks):
-                stored = self._store.put(block, own := data[at * size : (at + 1) * size], claim)
-                # In the little room that kept blocks leave, read-ahead evicts itself unread.
-                if not stored or (claim is Claim.SEQUENTIAL and is_tight):
-                    unstored[block] = bytes(own)
-            return unstored
+    def _store(self, node: Node, numbers: range, need: Need) -> dict[Block, bytes]:
+        """In a thread. Returns what a reader may not find in the cache."""
+        entry, last = self._stored.entry(node), dict[int, memoryview]()
 
-        fetch, size = self.under_way[blocks[0]], self._size
-        start = number_of(blocks[0]) * size
+        def fetch(start: int, stop: int) -> list[memoryview]:
+            last.clear()  # this read takes its buffer
+            data = self._read(node, start, stop)
+            for at in range(0, len(data), self.size):
+                last[(start + at) // self.size] = data[at : at + self.size]
+            return [data]
+
+        # In the little room that kept blocks leave, read-ahead evicts itself unread.
+        may_go = need is Need.SEQUENTIAL and self._stored.is_tight(_SPARE_BYTES)
         try:
-            stop = min(start + len(blocks) * size, node.entry.size)
-            fetch.unstored = await self._read(node, start, stop, store)
+            entry.fill(entry.shape.span(numbers), fetch, need, for_good=False)
+        except NoRoom:
+            may_go = True
+            if not last and need is Need.SEQUENTIAL:
+                fetch(*entry.shape.span(numbers))
+        return {(node.key, number): bytes(data) for number, data in last.items() if may_go}
+
+    async def _run(self, node: Node, blocks: list[Block], need: Need) -> None:
+        fetch, size = self.under_way[blocks[0]], self.size
+        numbers = range(blocks[0][1], blocks[-1][1] + 1)
+        try:
+            fetch.unstored = await self._call(node, lambda: self._store(node, numbers, need))
         except OSError as error:
             fetch.error = error.errno or errno.EIO
         for block in blocks:

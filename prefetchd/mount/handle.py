@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from .tree import Node
 
+Block = tuple[bytes, int]  # its file's key, and its number in the file
 PAGE = os.sysconf("SC_PAGE_SIZE")
 _MOST_RUNS = 16  # Lance reads one descriptor from several threads
 _MOST_REFUSED = 8

@@ -1,10 +1,12 @@
 """The blocks that keepers have asked the mount not to evict."""
 
-from bisect import bisect_right
 from collections.abc import Mapping
 
-from ..ranges import Ranges, merge, total
-from .index import Block, number_of
+from ..cache.claims import lies_in
+from ..cache.eviction import Kept
+from ..ranges import Ranges, merge, subtract, total
+
+Key = bytes
 
 
 class Keeper:
@@ -13,13 +15,13 @@ class Keeper:
         self.is_away = False  # it has gone, and may be back after a restart
 
 
-class Keeping:
+class Keeping(Kept):
     """Only the event loop changes it. Any thread may ask."""
 
     def __init__(self, block_size: int) -> None:
         self.block_size = block_size
         self._keepers: tuple[Keeper, ...] = ()
-        self._present: dict[bytes, Ranges] = {}  # of all that are not away
+        self._present: dict[Key, Ranges] = {}  # of all that are not away
         self.bytes = 0  # of those
         self.revision = 0
 
@@ -27,7 +29,7 @@ class Keeping:
         self._keepers = (*self._keepers, keeper := Keeper())
         return keeper
 
-    def change(self, keeper: Keeper, files: Mapping[bytes, Ranges]) -> None:
+    def change(self, keeper: Keeper, files: Mapping[Key, Ranges]) -> None:
         for key, ranges in files.items():
             keeper.files[key] = ranges
             if not ranges:
@@ -45,7 +47,7 @@ class Keeping:
         self._keepers = tuple(other for other in self._keepers if other is not keeper)
         self.revision += 1
 
-    def _recount(self, key: bytes) -> None:
+    def _recount(self, key: Key) -> None:
         wishes = [own.files[key] for own in self._keepers if key in own.files and not own.is_away]
         ranges = wishes[0] if len(wishes) == 1 else merge(span for own in wishes for span in own)
         self.bytes += total(ranges) - total(self._present.get(key, ()))
@@ -53,16 +55,16 @@ class Keeping:
         if not ranges:
             del self._present[key]
 
-    def is_kept(self, block: Block) -> bool:
-        return self._lies_in(self._present, block)
+    @property
+    def has_keeper(self) -> bool:
+        return any(not own.is_away for own in self._keepers)
 
-    def was_kept(self, block: Block) -> bool:
-        """By a keeper that is away."""
-        return any(own.is_away and self._lies_in(own.files, block) for own in self._keepers)
+    def keeps(self, key: Key, ranges: Ranges) -> bool:
+        return not subtract(ranges, self._present.get(key, ()))
 
-    def _lies_in(self, files: Mapping[bytes, Ranges], block: Block) -> bool:
-        if not (ranges := files.get(block[:16])):
-            return False
-        start = number_of(block) * self.block_size
-        at = bisect_right(ranges, (start, 2**64))
-        return at > 0 and start < ranges[at - 1][1]
+    def is_kept(self, key: Key, number: int) -> bool:
+        return lies_in(self._present.get(key, ()), number * self.block_size)
+
+    def was_kept(self, key: Key, number: int) -> bool:
+        start = number * self.block_size
+        return any(own.is_away and lies_in(own.files.get(key, ()), start) for own in self._keepers)

@@ -14,7 +14,8 @@ from ..system.mountinfo import MountEntry, current_mount
 
 log = logging.getLogger(__name__)
 TYPE = "fuse.prefetchd"
-_BACKGROUND_REQUESTS = 128
+TUNING_SECONDS = 2.0
+_BACKGROUND_REQUESTS = 512
 _CONNECTIONS = "/sys/fs/fuse/connections"
 
 
@@ -62,14 +63,18 @@ def make(point: str) -> None:
 
 
 def raise_request_limit(point: str) -> int | None:
-    """By default 12 reads wait at once, so 12 misses would hold up every hit. Needs root."""
-    entry = mounted_at(point)
-    if os.geteuid() or entry is None:
+    """By default 12 reads wait at once, so 12 misses would hold up every hit.
+
+    The limit belongs to the mount's user, but only root can mount the fusectl that shows it.
+    """
+    if (entry := mounted_at(point)) is None:
         return None
     libc, connection = ctypes.CDLL(None), entry.device.partition(":")[2]
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        # Its answer shows that the kernel has agreed its limits, which would overwrite ours.
+        os.statvfs(point)
         directory = _CONNECTIONS
-        if not os.path.isdir(f"{directory}/{connection}"):  # fusectl is not mounted there
+        if not os.path.isdir(f"{directory}/{connection}") and not os.geteuid():
             directory = tempfile.mkdtemp(prefix="prefetchd-fusectl-")
             stack.callback(os.rmdir, directory)
             if libc.mount(b"fusectl", os.fsencode(directory), b"fusectl", 0, None) == 0:
@@ -78,5 +83,6 @@ def raise_request_limit(point: str) -> int | None:
         for name, share in limits.items():
             with open(f"{directory}/{connection}/{name}", "w") as file:
                 file.write(str(int(_BACKGROUND_REQUESTS * share)))
-        return _BACKGROUND_REQUESTS
+        with open(f"{directory}/{connection}/max_background") as file:
+            return int(file.read())  # the kernel may allow a plain user less
     return None

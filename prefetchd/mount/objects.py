@@ -1,15 +1,22 @@
 """A bucket as the origin: keys are files, and their prefixes are directories."""
 
+import contextlib
 import errno
+import logging
+import os
+import re
 import stat
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from ..errors import os_error
+from ..errors import MountError, os_error
 from ..settings.urls import split_url
 from ..system.bucket import PAGE, Bucket, Object, StoreFault
 from .origin import Entry, Path
+
+log = logging.getLogger(__name__)
 
 
 class Owner(NamedTuple):
@@ -20,19 +27,41 @@ class Owner(NamedTuple):
     umask: int
 
 
+def _directory(owner: Owner) -> Entry:
+    now, mode = time.time_ns(), stat.S_IFDIR | 0o555 & ~owner.umask
+    return Entry(mode, 1, owner.uid, owner.gid, 0, now, now, now, 0)
+
+
 class Objects:
     vouches = True
 
     def __init__(self, url: str, owner: Owner, start: str = "") -> None:
         """The directory `start`, and those above it, are taken to exist without asking."""
         self.name, self._owner = url, owner
-        bucket, self._prefix = split_url(url)
-        self._bucket = Bucket(bucket)
+        self._url, self._prefix = split_url(url)
         self._start = tuple(name.encode() for name in start.split("/") if name)
-        self.is_empty = not self._bucket.probe(self._key(self._start))
-        now, mode = time.time_ns(), stat.S_IFDIR | 0o555 & ~owner.umask
-        self._directory = Entry(mode, 1, owner.uid, owner.gid, 0, now, now, now, 0)
+        self._directory = _directory(owner)
         self._helpers = ThreadPoolExecutor(32)
+        self._client: Bucket | None = None
+        self._connecting = threading.Lock()
+
+    def connect(self) -> Bucket:
+        """Asks the store nothing. Raises MountError."""
+        with self._connecting:
+            self._client = self._client or Bucket(self._url)
+            return self._client
+
+    @property
+    def _bucket(self) -> Bucket:
+        try:
+            return self._client or self.connect()
+        except MountError as error:
+            log.error("%s", error)
+            raise os_error(errno.EIO) from None
+
+    def probe(self) -> bool:
+        """Whether anything lies there. Raises MountError."""
+        return self.connect().probe(self._prefix)
 
     def _key(self, path: Path) -> str:
         try:
@@ -98,7 +127,59 @@ class Objects:
 
     def identity(self, path: Path, entry: Entry, block_size: int) -> object:
         version = entry.serial or entry.mtime_ns
-        return self._bucket.url, block_size, self._key(path), entry.size, version
+        return self._url, block_size, self._key(path), entry.size, version
+
+    def name_of(self, path: Path) -> str:
+        return f"{self._url}/{self._key(path)}"
 
     def trouble(self) -> str:
-        return self._bucket.last_fault
+        return self._client.last_fault if self._client else ""
+
+
+class Buckets:
+    """Every bucket of a table's kind, each a directory. A clone has files in other buckets."""
+
+    vouches = True
+
+    def __init__(self, table_url: str, owner: Owner) -> None:
+        self.name, start = split_url(table_url)
+        self._scheme, _, name = self.name.partition("://")
+        self._owner, self._top = owner, _directory(owner)
+        self._first = Objects(self.name, owner, start)
+        self._buckets = {name.encode(): self._first}
+
+    def connect(self) -> None:
+        """Ahead of the first lookup."""
+        with contextlib.suppress(MountError):
+            self._first.connect()
+
+    def _of(self, path: Path) -> Objects:
+        if (found := self._buckets.get(path[0])) is None:
+            if not re.fullmatch(rb"\w[\w.-]*", path[0]):
+                raise os_error(errno.ENOENT)
+            url = f"{self._scheme}://{os.fsdecode(path[0])}"
+            found = self._buckets.setdefault(path[0], Objects(url, self._owner))
+        return found
+
+    def look(self, path: Path, known: Entry | None) -> Entry:
+        return self._of(path).look(path[1:], known) if path else self._top
+
+    def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
+        if path:
+            return self._of(path).listing(path[1:], known)
+        return {name: self.look((name,), None) for name in list(self._buckets)}
+
+    def sample(self, path: Path, pages: int, seconds: float) -> tuple[dict[bytes, Entry], bool]:
+        return self._of(path).sample(path[1:], pages, seconds) if path else ({}, True)
+
+    def read(self, path: Path, entry: Entry, start: int, stop: int) -> memoryview:
+        return self._of(path).read(path[1:], entry, start, stop)
+
+    def identity(self, path: Path, entry: Entry, block_size: int) -> object:
+        return self._of(path).identity(path[1:], entry, block_size)
+
+    def name_of(self, path: Path) -> str:
+        return self._of(path).name_of(path[1:]) if path else self.name
+
+    def trouble(self) -> str:
+        return next(filter(None, (own.trouble() for own in list(self._buckets.values()))), "")

@@ -14,19 +14,22 @@ from typing import Any, ParamSpec, TypeVar, cast
 import pyfuse3
 from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, ModeT, RequestContext
 
+from ..cache import Cache
 from ..system import attributes
 from .blocks import Blocks
 from .callers import Callers, session_of
 from .handle import Handle
 from .origin import ACL
-from .store import Store
 from .strays import Strays
 from .tree import Node, Tree
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
-_HELD = re.compile(re.escape(attributes.HELD) + r"\.([0-9]{1,9})\.([0-9]{1,5})")
+_HELD = re.compile(
+    f"({re.escape(attributes.HELD)}|{re.escape(attributes.CHECKED)})"
+    r"\.([0-9]{1,9})\.([0-9]{1,5})"
+)
 _FETCH = re.compile(re.escape(attributes.FETCH) + r"\.([0-9]{1,9})\.([0-9]{1,4})")
 
 
@@ -57,16 +60,16 @@ class Operations(pyfuse3.Operations):
         self,
         tree: Tree,
         blocks: Blocks,
-        store: Store,
+        cache: Cache,
         facts: Callable[[], dict[str, object]],
         acls: bool,
     ) -> None:
         """`facts` are the statistics that only the server knows."""
         super().__init__()
         self.enable_acl = acls
-        self._tree, self._blocks, self._store, self._facts = tree, blocks, store, facts
+        self._tree, self._blocks, self._cache, self._facts = tree, blocks, cache, facts
         self.callers = Callers()
-        self._strays = Strays(store.keeping)
+        self._strays = Strays(cache)
         self._numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
         self._listings: dict[int, list[Node]] = {}
@@ -191,11 +194,13 @@ class Operations(pyfuse3.Operations):
                     await self._tree.revalidate(node)
                 raise
             return b""
-        if (held := _HELD.fullmatch(asked)) and int(held[2]) <= attributes.MOST_HELD:
-            return await self._blocks.held(node, int(held[1]), int(held[2]))
+        if (held := _HELD.fullmatch(asked)) and int(held[3]) <= attributes.MOST_HELD:
+            trusting = held[1] == attributes.HELD
+            return await self._blocks.held(node, int(held[2]), int(held[3]), trusting)
         if asked == attributes.KEY and node.is_file:
             return node.key.hex().encode()
         if asked == attributes.STRAYS:
+            self._cache.space.claims.update()
             return self._strays.under(node)
         if asked == attributes.STATS:
             return json.dumps(self._stats()).encode()
@@ -203,30 +208,31 @@ class Operations(pyfuse3.Operations):
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
         """`df` shows the cache."""
-        reply, store = pyfuse3.StatvfsData(), self._store
+        reply, cache = pyfuse3.StatvfsData(), self._cache
         reply.f_bsize = reply.f_frsize = 4096
-        reply.f_blocks, reply.f_namemax = store.capacity // 4096, 255
-        reply.f_bfree = reply.f_bavail = max(store.capacity - store.used, 0) // 4096
+        reply.f_blocks, reply.f_namemax = cache.capacity // 4096, 255
+        reply.f_bfree = reply.f_bavail = max(cache.capacity - cache.used, 0) // 4096
         return reply
 
     def _stats(self) -> dict[str, object]:
-        blocks, store = self._blocks, self._store
+        blocks, cache, space = self._blocks, self._cache, self._cache.space
+        cached_bytes, cached_blocks = space.ledger.totals()
         return {
             "schema": 1,
             "block_size": blocks.size,
-            "capacity": store.capacity,
-            "cached_bytes": store.used,
-            "cached_blocks": len(store),
+            "capacity": cache.capacity,
+            "cached_bytes": cached_bytes,
+            "cached_blocks": cached_blocks,
             "hits": blocks.hits,
             "misses": blocks.misses,
             "hit_bytes": blocks.hit_bytes,
             "miss_bytes": blocks.miss_bytes,
             "origin_bytes": blocks.fetches.origin_bytes,
-            "evictions": store.evictions,
-            "damaged_blocks": store.damaged,
-            "write_errors": store.write_errors,
+            "evictions": space.eviction.evictions,
+            "damaged_blocks": space.damaged,
+            "write_errors": space.write_errors,
             "stale_answers": self._tree.questions.stale_answers,
-            "kept_bytes": store.keeping.bytes,
-            "indexing": store.is_loading,
+            "kept_bytes": space.kept.bytes,
+            "indexing": cache.is_counting,
             **self._facts(),
         }

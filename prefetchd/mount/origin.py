@@ -40,5 +40,8 @@ class Origin(Protocol):
     def identity(self, path: Path, entry: Entry, block_size: int) -> object:
         """What the names of a file's cached blocks are made from. Never blocks."""
 
+    def name_of(self, path: Path) -> str:
+        """Its URL or path at the origin. Never blocks."""
+
     def trouble(self) -> str:
         """The last fault that readers were not told the cause of. Never blocks."""

@@ -5,9 +5,8 @@ import os
 import time
 from collections import OrderedDict
 
-from .handle import Handle
-from .index import Block, block_of
-from .keeping import Keeping
+from ..cache import Cache
+from .handle import Block, Handle
 from .tree import Node
 
 _MOST_BLOCKS = 4096
@@ -24,13 +23,13 @@ def _is_shown(node: Node, directory: Node) -> bool:
 
 
 class Strays:
-    def __init__(self, keeping: Keeping) -> None:
-        self._keeping = keeping
+    def __init__(self, cache: Cache) -> None:
+        self._space, self._block_size = cache.space, cache.block_size
         self._reads: OrderedDict[Block, tuple[Node, int, int, float]] = OrderedDict()
 
     def note(self, handle: Handle, offset: int, size: int) -> None:
-        block = block_of(handle.node.key, offset // self._keeping.block_size)
-        if not handle.direct and not self._keeping.is_kept(block):
+        block = handle.node.key, offset // self._block_size
+        if not handle.direct and not self._space.is_kept(*block):
             self._reads[block] = handle.node, offset, offset + size, time.time()
             self._reads.move_to_end(block)
             if len(self._reads) > _MOST_BLOCKS:
@@ -40,8 +39,9 @@ class Strays:
         """The last read in each block, newest first, of the files in `directory`."""
         files: dict[str, list[tuple[int, int, float]]] = {}
         size = 0
-        for node, start, stop, at in reversed(self._reads.values()):
-            if _is_shown(node, directory):
+        for block, (node, start, stop, at) in reversed(self._reads.items()):
+            # A job may have read it before its claim was made, or known here.
+            if _is_shown(node, directory) and not self._space.claims.covers(*block):
                 name = os.fsdecode(b"/".join(node.path[len(directory.path) :]))
                 if (
                     size := size + 56 + (0 if name in files else len(json.dumps(name)) + 8)

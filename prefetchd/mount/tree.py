@@ -7,12 +7,13 @@ kernel gets that one instead.
 
 import contextlib
 import errno
-import hashlib
 import stat
 from dataclasses import dataclass, field
 
 import trio
 
+from .. import cache
+from ..cache.layout import key_of
 from .origin import Entry, Origin, Path
 from .questions import ANSWERS, PATIENCE_SECONDS, Questions
 
@@ -38,6 +39,7 @@ class Node:
     listed: bool = False  # whether `children` was ever complete
     current: bool = True
     references: int = 0  # the kernel's
+    cached: cache.Entry | None = None  # made when it is first needed
 
     @property
     def is_directory(self) -> bool:
@@ -186,8 +188,7 @@ class Tree:
         if node is not None and node.entry == entry:
             node.seen_at = asked_at
             return
-        identity = repr(self._origin.identity(path, entry, self._block_size))
-        key = hashlib.sha256(identity.encode()).digest()[:16]
+        key = key_of(self._origin.identity(path, entry, self._block_size))
         if node is not None:
             same_kind = stat.S_IFMT(node.entry.mode) == stat.S_IFMT(entry.mode)
             if same_kind and (node.is_directory or node.key == key):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ..support import mounts
+from ..support import mounts, sites
 
 
 class Rig:
@@ -18,11 +18,11 @@ class Rig:
     def stats(self):
         return mounts.stats(self.point)
 
-    def held(self, name, count):
-        return list(os.getxattr(self.point / name, f"user.prefetchd.held.0.{count}"))
+    def held(self, name, count, question="held"):
+        return list(os.getxattr(self.point / name, f"user.prefetchd.{question}.0.{count}"))
 
-    def blocks(self):
-        return sorted(path for path in self.cache.glob("blocks/*/*"))
+    def files(self):
+        return sites.data_files(self.cache)
 
     def put(self, name, size):
         (self.origin / name).write_bytes(data := os.urandom(size))

@@ -20,6 +20,7 @@ def test_other_users_are_kept_out_unless_allowed(rig):
     rig.put("open", 10)
     with rig.mounted():
         assert nobody_reads(rig.origin / "open") and not nobody_reads(rig.point / "open")
+        assert not rig.cache.stat().st_mode & 0o077
 
 
 def test_modes_owners_and_acls_are_enforced(rig):
@@ -47,7 +48,9 @@ def test_modes_owners_and_acls_are_enforced(rig):
             rig.read(name)  # cached, so that only the mount's own check stands in the way
         readable = [name for name in [*names, "link"] if nobody_reads(rig.point / name)]
         assert readable == ["open", "theirs"]
-        assert not any(path.stat().st_mode & 0o077 for path in [rig.cache, *rig.blocks()])
+        assert rig.files() and not any(nobody_reads(path) for path in rig.files())
+        modes = [(rig.cache / name).stat().st_mode & 0o777 for name in ("", "views", "objects")]
+        assert modes == [0o711, 0o711, 0o700]
 
 
 def test_it_is_read_only(rig):

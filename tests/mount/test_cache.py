@@ -4,7 +4,6 @@ import errno
 import hashlib
 import json
 import os
-import shutil
 import signal
 import struct
 import subprocess
@@ -30,15 +29,15 @@ def test_a_block_is_fetched_once_however_many_want_it(rig):
 
 
 def test_a_hit_does_not_queue_behind_many_misses(rig):
-    require(os.geteuid() == 0, "raising the kernel's limit of 12 requests needs root")
-    data = rig.put("f", 41 * MIB)
-    with rig.mounted():
+    require(os.geteuid() == 0, "mounting fusectl, which has the kernel's limit, needs root")
+    data, small = rig.put("f", 257 * 4096), ("--block-size", "4KiB")
+    with rig.mounted(*small):
         rig.read("f", 0, 1)
-    with ThreadPoolExecutor(41) as pool, rig.mounted("--slow-origin", "1h", "1GB/s"):
+    with ThreadPoolExecutor(257) as pool, rig.mounted(*small, "--slow-origin", "1h", "1GB/s"):
         until(lambda: rig.stats()["request_limit"] > 12)
-        for block in range(1, 41):
-            pool.submit(rig.read, "f", block * MIB, 1)
-        until(lambda: rig.stats()["misses"] == 40, "all the misses to arrive")
+        for block in range(1, 257):
+            pool.submit(rig.read, "f", block * 4096, 1)
+        until(lambda: rig.stats()["cached_blocks"] == 257, "all the misses to be fetching")
         assert pool.submit(rig.read, "f", 0, 9).result(timeout=30) == data[:9]
 
 
@@ -53,20 +52,31 @@ def test_a_cold_sequential_reader_gets_read_ahead_and_a_warmer_does_not(rig):
         assert sum(rig.held("warmer", 20)) == 4
 
 
-def test_the_cache_and_its_order_of_use_survive_a_restart(rig):
-    data = rig.put("f", 5 * MIB)
-    with rig.mounted("--cache-size", "3.5MiB") as mount:
-        for block in (0, 1, 2, 0):
+@pytest.mark.parametrize("user", ["reader", "warmer"])
+@pytest.mark.every_case
+def test_the_cache_and_its_order_of_use_survive_a_restart(rig, user):
+    def use(block):
+        if user == "reader":
             rig.read("f", block * MIB, 1)
+        else:
+            os.getxattr(rig.point / "f", f"user.prefetchd.fetch.{block}.1")
+
+    data, options = rig.put("f", 5 * MIB), ("--cache-size", "3.5MiB", "--idle-after", "0s")
+    with rig.mounted(*options) as mount:
+        for block in (0, 1, 2, 0):
+            use(block)
         mount.process.terminate()
         assert mount.process.wait(10) == 0
         assert mount_line(rig.point) is None
-    with rig.mounted("--cache-size", "3.5MiB"):
-        rig.read("f", 3 * MIB, 1)
+    with rig.mounted(*options):
+        use(3)
         assert rig.held("f", 5) == [1, 0, 1, 1, 0]
         assert rig.read("f", 0, MIB) == data[:MIB]
         assert rig.stats()["origin_bytes"] == MIB
-        assert sum(block.stat().st_blocks * 512 for block in rig.blocks()) <= 3.5 * MIB
+        assert (
+            sum(block.stat().st_blocks * 512 for block in rig.cache.glob("objects/*/*"))
+            <= 3.5 * MIB
+        )
 
 
 def test_format_1_of_the_cache_still_opens(rig):
@@ -89,14 +99,29 @@ def test_damaged_or_swapped_blocks_are_neither_claimed_nor_served(rig):
     data = rig.put("f", 5 * MIB)
     with rig.mounted():
         rig.read("f")
-        blocks = rig.blocks()
-        os.truncate(blocks[0], 1000)
-        blocks[1].write_bytes(bytes(blocks[1].stat().st_size))
-        shutil.copyfile(blocks[4], blocks[2])
-        assert rig.held("f", 5) == [0, 0, 0, 1, 1]
-        shutil.copy2(blocks[4], blocks[3])  # with its time, so only a read can tell
+        (path,) = rig.files()
+        with path.open("r+b") as file:
+            os.pwrite(file.fileno(), bytes(MIB) + data[3 * MIB : 4 * MIB], 0)
+            os.truncate(path, 4 * MIB + 1000)
+            assert rig.held("f", 5) == [0, 0, 1, 1, 0]
+            before = path.stat()
+            os.pwrite(file.fileno(), data[2 * MIB : 3 * MIB], 3 * MIB)
+        os.utime(path, ns=(0, before.st_mtime_ns))  # so that only a read can tell
         assert rig.read("f") == data
         assert rig.stats()["origin_bytes"] == 9 * MIB
+
+
+def test_only_a_check_finds_a_bit_that_the_disk_has_flipped(rig):
+    data = rig.put("f", 3 * MIB)
+    with rig.mounted():
+        rig.read("f")
+        before = (path := rig.files()[0]).stat()
+        with path.open("r+b") as file:
+            os.pwrite(file.fileno(), bytes([data[2 * MIB - 1] ^ 1]), 2 * MIB - 1)
+        os.utime(path, ns=(0, before.st_mtime_ns))
+        assert rig.held("f", 4) == [1, 1, 1, 0]
+        assert rig.held("f", 4, "checked") == rig.held("f", 4) == [1, 0, 1, 0]
+        assert (rig.read("f"), rig.stats()["damaged_blocks"]) == (data, 1)
 
 
 def test_an_open_file_that_is_replaced_never_reads_as_a_mix(rig):

@@ -83,7 +83,8 @@ class Walk:
         (self.rig.origin / self.random.choice(self.names)).unlink(missing_ok=True)
 
     def evict(self):
-        for block in self.rig.blocks()[:: self.random.randint(1, 3)]:
+        files = [own for path in self.rig.files() for own in (path, path.with_suffix(".record"))]
+        for block in files[self.random.randrange(2) :: self.random.randint(1, 3)]:
             damage = self.random.choice(["delete", "truncate", "flip"])
             with contextlib.suppress(FileNotFoundError), block.open("r+b") as file:
                 at = self.random.randrange(max(os.fstat(file.fileno()).st_size, 1))

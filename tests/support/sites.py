@@ -1,14 +1,17 @@
 """A store, a place to write to it, and a caching mount that reads it through the proxy."""
 
 import contextlib
+import os
+import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import lance
 import numpy as np
 import pyarrow as pa
 
 from . import mounts, readers
-from .processes import until
+from .processes import program, until
 from .proxy import proxy
 from .readers import reading
 
@@ -59,6 +62,35 @@ def stage(place, tables):
 
 def start_reader(path, columns=NARROW, reference=None, env=None):
     return readers.start(str(path), columns, reference, env or {})
+
+
+class CachedBlock(NamedTuple):
+    path: Path
+    start: int
+    size: int
+
+    def punch(self):
+        place = ["-o", str(self.start), "-l", str(self.size)]
+        subprocess.run([program("fallocate"), "--punch-hole", *place, self.path], check=True)
+
+
+def data_files(cache):
+    """Of prefetchd's own cache. Its directories stay, so only a file can go meanwhile."""
+    return sorted(Path(cache).glob(f"objects/??/{'?' * 32}"))
+
+
+def blocks_in(cache, size=MIB):
+    """The blocks of prefetchd's own cache that take room on the disk, whatever its record says."""
+    found = []
+    for path in data_files(cache):
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            start, end = 0, os.fstat(file.fileno()).st_size
+            with contextlib.suppress(OSError):  # nothing but a hole follows
+                while start < end:
+                    start = os.lseek(file.fileno(), start, os.SEEK_DATA) // size * size
+                    found.append(CachedBlock(path, start, min(size, end - start)))
+                    start += size
+    return found
 
 
 class Site:
@@ -128,7 +160,12 @@ class Site:
         assert got == reading(expected)
 
     def evict(self, every):
-        """Removes every nth of the cache's large files, as the cache might. Returns their size."""
+        """Removes every nth of the cache's large blocks, as the cache might. Returns their size."""
+        if self.kind == "builtin":
+            victims = [block for block in self.cached_blocks() if block.size == MIB][::every]
+            for block in victims:
+                block.punch()
+            return len(victims) * MIB
         victims = [path for path in self.cached_blocks() if path.stat().st_size > MIB][::every]
         size = sum(path.stat().st_size for path in victims)
         for path in victims:
@@ -136,8 +173,10 @@ class Site:
         return size
 
     def cached_blocks(self):
-        """The files that hold the cache's data."""
-        inside = {"juicefs": "*/raw/chunks", "rclone": "vfs", "builtin": "blocks"}[self.kind]
+        """The files that hold the cache's data. For the built-in mount, their blocks."""
+        if self.kind == "builtin":
+            return blocks_in(self.mount.cache_dir)
+        inside = {"juicefs": "*/raw/chunks", "rclone": "vfs"}[self.kind]
         return sorted(p for p in self.mount.cache_dir.glob(f"{inside}/**/*") if p.is_file())
 
 

@@ -1,0 +1,59 @@
+"""A job's own mount. Its arguments: a table's URL, a mount point, a cache, and its size or 0.
+
+It sends one byte on its stdin, which is a socket, once it is mounted, and ends when that closes.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from typing import NoReturn
+
+_REVALIDATE_SECONDS = 60.0  # a job's version never changes
+# A scheduler signals all of a job's processes, and the job may need time to end.
+_IGNORED = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+
+
+def main() -> NoReturn:
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_IGN)
+    from ..errors import PrefetchError
+
+    try:
+        _serve(*sys.argv[1:])
+    except (PrefetchError, ImportError, OSError) as error:
+        print(" ".join(str(error).split()), file=sys.stderr, flush=True)
+        os._exit(error.exit_code if isinstance(error, PrefetchError) else 1)
+    os._exit(0)  # threads may be stuck in the origin
+
+
+def _serve(url: str, point: str, cache_dir: str, cache_size: str) -> None:
+    import trio
+
+    from ..cache import Cache
+    from . import mountpoint
+    from .objects import Buckets, Owner
+    from .session import Session
+
+    async def serve() -> None:
+        async with session.mounted():
+            with contextlib.suppress(OSError):  # the job has gone already
+                os.write(0, b"\n")
+                with open(os.devnull, "w") as nowhere:  # since nobody reads on
+                    os.dup2(nowhere.fileno(), 2)
+                threading.Thread(target=origin.connect, daemon=True).start()
+                while True:
+                    await trio.lowlevel.wait_readable(0)
+                    if not os.read(0, 4096):
+                        break
+
+    mountpoint.require_fuse()
+    mountpoint.clear(point, quietly=True)
+    cache = Cache(cache_dir, int(cache_size) or None)
+    origin = Buckets(url, Owner(os.geteuid(), os.getegid(), 0o077))
+    session = Session(point, origin, origin.look((), None), cache, _REVALIDATE_SECONDS)
+    trio.run(serve)
+    with contextlib.suppress(OSError):
+        os.rmdir(point)
+    cache.close()
