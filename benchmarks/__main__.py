@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import bucket, chart, overheads, partial, planning, staged, starting, training, warming
+from . import bucket, chart, overheads, partial, planning, staged, training, views, warming
 
 SUITES = {
     "training": training.training,
@@ -17,7 +17,10 @@ SUITES = {
     "start": bucket.start,
     "partial": partial.builtin,
     "partial-others": partial.others,
-    "exec": starting.starting,
+    "epochs": views.epochs,
+    "fits": views.fits,
+    "fill": views.fill,
+    "exec": views.starting,
     "planning": planning.planning,
     "idle": overheads.idle,
     "holds": overheads.holds,

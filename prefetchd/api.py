@@ -119,7 +119,7 @@ def use(
     table: StrPath,
     columns: Any = None,
     *,
-    wait: bool = False,
+    wait: bool | None = None,
     timeout: Duration = None,
     socket: StrPath | None = None,
     cache_dir: StrPath | None = None,
@@ -127,7 +127,8 @@ def use(
     **options: Any,
 ) -> Iterator[Table]:
     """Settles on a version, and has `columns` of it warmed and held until the block ends."""
-    from .job.use import Ask, Use
+    from .job.ask import Ask
+    from .job.use import Use
 
     def warn(message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=6)
@@ -144,7 +145,7 @@ def use(
         cache[1] or None,
     )
     with contextlib.closing(Use(ask, warn)) as own:
-        warmer = own.start(lambda _: None)
+        opened = own.start(lambda _: None)
         for status in own.tables:
             _checked(TableStatus.from_json(status), require_verified=False)
-        yield Table(warmer.subject.path, warmer.settled.version, warmer.settled.branch)
+        yield opened

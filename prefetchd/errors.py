@@ -75,6 +75,12 @@ class DeniedError(UsageError):
     kind = "denied"
 
 
+class CacheError(UsageError):
+    """A job's cache cannot be used at all."""
+
+    kind = "cache"
+
+
 class TimedOutError(PrefetchError):
     kind, exit_code = "timeout", 3
 

@@ -143,14 +143,6 @@ class Piece(NamedTuple):
     again: bool = False  # it was read before, so the kernel may have its pages
 
 
-class Traffic(NamedTuple):
-    """A mount's own counters, in bytes, since it was mounted."""
-
-    fetched: int
-    hit: int
-    missed: int
-
-
 class Snapshot(NamedTuple):
     """One version of a table, as found by `watch`."""
 

@@ -18,7 +18,8 @@ def pytest_collection_modifyitems(config, items):
     """To fit CI's time on two slow cores, leaves some repeats to `scripts/test --all`.
 
     A test with many seeds, or with several cases on real mounts, runs every third of them, unless
-    it is marked `every_case`. Tests that are marked `at_scale` do not run.
+    it is marked `every_case` or runs with and without FUSE.
+    Tests that are marked `at_scale` do not run.
     """
     if os.environ.get("PREFETCHD_ALL_TESTS"):
         return
@@ -26,8 +27,10 @@ def pytest_collection_modifyitems(config, items):
     for item in (item for item in items if not item.get_closest_marker("at_scale")):
         cases[item.nodeid.partition("[")[0]].append(item)
     for name, own in cases.items():
-        is_costly = _COSTLY & set(own[0].fixturenames) and not own[0].get_closest_marker(
-            "every_case"
+        is_costly = (
+            _COSTLY & set(own[0].fixturenames)
+            and "way" not in own[0].fixturenames
+            and not own[0].get_closest_marker("every_case")
         )
         kept.update(own[zlib.crc32(name.encode()) % min(len(own), 3) :: 3] if is_costly else own)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
@@ -44,6 +47,8 @@ def no_cloud():
             patch.delenv(name)
         for name, value in (s3.variables(nowhere) | {"AWS_METADATA_ENDPOINT": nowhere.url}).items():
             patch.setenv(name, value)
+        for name in ("PREFETCHD_CACHE_DIR", "XDG_RUNTIME_DIR"):
+            patch.delenv(name, raising=False)
         yield
 
 

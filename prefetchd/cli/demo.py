@@ -3,15 +3,12 @@
 import argparse
 import signal
 
-from .mount import require_extra
-
 
 def configure_demo(parser: argparse.ArgumentParser) -> None:
     pass
 
 
 def demo(args: argparse.Namespace) -> None:
-    require_extra()
     from .demonstration import run_demo
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

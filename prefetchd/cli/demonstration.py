@@ -1,4 +1,4 @@
-"""The whole job on a sample table: the real mount and the real daemon, over a slowed directory."""
+"""The whole job on a sample table: `exec` on a slowed bucket, and with FUSE the daemon too."""
 
 import contextlib
 import json
@@ -15,9 +15,11 @@ from typing import Any
 
 from .. import api
 from ..errors import PrefetchError
+from ..job.mount import has_fuse
 from ..mount import mountpoint
-from ..settings.units import format_size
+from ..settings.units import format_size, parse_duration, parse_rate
 from ..system import attributes
+from . import demo_bucket
 
 _COLUMNS = ["id", "label", "embedding"]
 _FRAGMENTS, _ROWS, _DIMENSIONS, _IMAGE_BYTES = 4, 4096, 512, 16_000
@@ -57,13 +59,15 @@ def _append_fragment(table: Path, number: int) -> int:
 
 @contextlib.contextmanager
 def _service(
-    words: list[str], log: Path, ready: Callable[[], object]
+    words: list[str], log: Path, ready: Callable[[], object], env: dict[str, str] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, "-m", "prefetchd", *words]
     with contextlib.ExitStack() as stack:
         with _uninterrupted(), log.open("wb") as out:
             # In a session of its own, so that Ctrl-C reaches us alone and we stop things in order.
-            process = subprocess.Popen(command, stdout=out, stderr=out, start_new_session=True)
+            process = subprocess.Popen(
+                command, stdout=out, stderr=out, env=env, start_new_session=True
+            )
             stack.callback(_stop, process)
         while not ready():
             if process.poll() is not None:
@@ -122,24 +126,35 @@ def _scan(point: Path) -> tuple[float, int, Any]:
 
 
 def _train(work: Path) -> None:
-    """One command, as a researcher would run it. On a bucket it would be given the table's URL."""
-    words = ["exec", "", "-c", ",".join(_COLUMNS), "--socket", str(work / "no-daemon.sock")]
-    _say(f"\n$ prefetchd exec sample.lance -c {words[3]} -- python train.py")
-    with _mounted(work, "job") as point:
-        words[1], log = str(point / "sample.lance"), work / "job-output.log"
-        with _service([*words, "--", sys.executable, "-c", _JOB], log, lambda: True) as job:
-            if job.wait():
-                raise PrefetchError(f"`prefetchd exec` failed: {log.read_text().strip()}")
-    _say(log.read_text())
+    """One command, as a researcher would run it, and then the same again."""
+    words = ["exec", f"s3://{demo_bucket.NAME}/sample.lance", "-c", ",".join(_COLUMNS)]
+    command = [*words, "--cache-dir", str(work / "job-cache"), "--", sys.executable, "-c", _JOB]
+    slowness, log = (parse_duration(_LATENCY), parse_rate(_RATE)), work / "job-output.log"
+    with demo_bucket.serving(work / "origin", *slowness) as env:
+        for _ in range(2):
+            _say(f"\n$ prefetchd {' '.join(words)} -- python train.py")
+            with _service(command, log, lambda: True, env) as job:
+                if job.wait():
+                    raise PrefetchError(f"`prefetchd exec` failed: {log.read_text().strip()}")
+            _say(log.read_text().strip())
+    _say()
 
 
 def _show(work: Path) -> None:
-    table, socket = work / "origin" / "sample.lance", work / "control.sock"
+    table = work / "origin" / "sample.lance"
     _say(f"Writing a sample table with the columns {', '.join(_COLUMNS)} and a fat image.")
     for number in range(_FRAGMENTS - 1):
         _append_fragment(table, number)
     _say(f"Its origin is slowed on purpose, to {_LATENCY} a request and {_RATE} in all.")
     _train(work)
+    if has_fuse():
+        _follow(work, table)
+    else:
+        _say("The daemon works through a mount, and there is no FUSE here, so the demo ends.")
+
+
+def _follow(work: Path, table: Path) -> None:
+    socket = work / "control.sock"
     with _mounted(work, "warm") as point:
         config = work / "prefetchd.toml"
         config.write_text(
@@ -171,7 +186,6 @@ def _show(work: Path) -> None:
 
 
 def run_demo() -> None:
-    mountpoint.require_fuse()
     work = Path(tempfile.mkdtemp(prefix="prefetchd-demo-")).resolve()
     try:
         _show(work)

@@ -19,7 +19,7 @@ import traceback
 from typing import NoReturn
 
 from ..errors import PrefetchError, UsageError
-from ..job import command
+from ..job import command, locks
 from ..settings import options
 from ..settings.units import parse_size, printable
 from . import flags
@@ -34,9 +34,13 @@ def configure_exec(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s TABLE [options] -- COMMAND..."
     add = parser.add_argument
     add("table", metavar="TABLE", help="a bucket's URL, a path, or a policy's name")
-    add("--wait", action="store_true", help="start the command only once the table is warm")
-    add("--cache-dir", metavar="DIR", help="for a URL (default: under $XDG_CACHE_HOME)")
-    add("--cache-size", metavar="SIZE", help="for a URL (default: 80%% of the free space)")
+    add(
+        "--wait",
+        action=argparse.BooleanOptionalAction,
+        help="start the command only once the table is warm (default: only without FUSE)",
+    )
+    add("--cache-dir", metavar="DIR", help="for a URL (default: $XDG_CACHE_HOME/prefetchd)")
+    add("--cache-size", metavar="SIZE", help="for a URL (default: half of the free space)")
     flags.add_timeout(parser)
     flags.add_socket(parser)
     add_selection(parser)
@@ -59,12 +63,17 @@ def exec(args: argparse.Namespace) -> NoReturn:
         raise PrefetchError.from_json(reply["error"])
     if not reply:
         raise PrefetchError("the process that prepares the table ended; was it killed?")
+    # The command has the lock too, so that its view outlives all of us.
+    if (lock := locks.hold(reply["locked"]) if reply["locked"] else None) is not None:
+        os.set_inheritable(lock, True)
     inherited = {name: value for name, value in os.environ.items() if name != "PREFETCHD_BRANCH"}
     try:
         code = command.run(args.command, inherited | reply["env"], lambda pid: _tell(ours, pid))
     except OSError as error:
         complain("error", f"{args.command[0]}: {error.strerror}")
         code = 126
+    if lock is not None:
+        os.close(lock)
     _tell(ours, 0)
     _await_end(ours)
     command.end_as(code)
@@ -106,7 +115,8 @@ def _attend(args: argparse.Namespace, link: socket.socket) -> NoReturn:
 
 
 def _serve(args: argparse.Namespace, link: socket.socket) -> None:
-    from ..job.use import Ask, Use
+    from ..job.ask import Ask
+    from ..job.use import Use
 
     def listen() -> None:
         """First the command's process id, and then 0 when it has ended."""
@@ -134,11 +144,11 @@ def _serve(args: argparse.Namespace, link: socket.socket) -> None:
     ask = Ask(options.text(args.table), checked_choice(args), args.wait, args.timeout, *places)
     with contextlib.closing(Use(ask, lambda message: complain("warning", message))) as use:
         with (progress := Progress([])):
-            warmer = use.start(progress.show)
+            path, version, branch = use.start(progress.show)
         conclude(use.tables, require_verified=False)
-        version, branch, *_ = warmer.settled
-        env = {"PREFETCHD_PATH": warmer.subject.path, "PREFETCHD_VERSION": str(version)}
-        _tell(link, {"env": env | ({"PREFETCHD_BRANCH": branch} if branch else {})})
+        env = {"PREFETCHD_PATH": path, "PREFETCHD_VERSION": str(version)}
+        env |= {"PREFETCHD_BRANCH": branch} if branch else {}
+        _tell(link, {"env": env, "locked": use.locked})
         ends.get()
         print(f"prefetchd: {printable(str(use.report()))}", file=sys.stderr, flush=True)
 

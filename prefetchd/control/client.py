@@ -56,7 +56,7 @@ def call(
         while True:
             try:
                 connection.open(request)
-                return _of_this_release(request, connection.result(progress))
+                return connection.result(progress)
             except DaemonError:
                 if connect_timeout is not None and connection.was_lost:
                     give_up_at = time.monotonic() + max(connect_timeout, _RESTART_SECONDS)
@@ -83,13 +83,6 @@ def policy_named(path: str | None, name: str, timeout: float | None) -> dict[str
     return {"path": own[0]["path"]} | {
         k: chosen[k] for k in ("version", "tag", "branch") if k in chosen
     }
-
-
-def _of_this_release(request: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
-    """An older daemon passes over a selection, and answers for its policy's columns."""
-    if request.get("selection") and not result.get("is_own"):
-        raise DaemonError("the daemon is too old to take a job's own selection; restart it")
-    return result
 
 
 class Connection:

@@ -55,6 +55,7 @@ class Settled(NamedTuple):
     branch: str | None
     columns: tuple[str, ...]  # what its selection comes to
     not_yet: str | None = None  # why it cannot be opened, if the mount does not show it yet
+    tag: str | None = None  # the one that was asked for, if it names this version
 
 
 class Forget(NamedTuple):

@@ -56,12 +56,17 @@ def warm_status(demand: Demand, version: Version, as_of_now: bool) -> TableStatu
     )
 
 
-def _of_a_part(version: Version, status: TableStatus) -> Iterator[str]:
-    admitted, planned, facts = status.admitted_bytes, status.planned_bytes, version.plan.home.facts
+def share_of(status: TableStatus) -> str:
+    admitted, planned = status.admitted_bytes, status.planned_bytes
     share = (
         f"{100 * admitted // max(planned, 1)}% ({format_size(admitted)} of {format_size(planned)})"
     )
-    yield f"{status.path} is partial: {share} fits the budget, and the store serves the rest"
+    return f"{status.path} is partial: {share} fits the budget, and the store serves the rest"
+
+
+def _of_a_part(version: Version, status: TableStatus) -> Iterator[str]:
+    yield share_of(status)
+    facts = version.plan.home.facts
     if facts.advice and not facts.keeps:
         yield f"this cache cannot keep that part, so a job's misses may evict it; {facts.advice}"
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import trio
 
-from ..core.requests import Answer, Count, Key, Settled, Setup, Wait
+from ..core.requests import Answer, Count, Key, Setup, Wait
 from ..errors import StalledError, UsageError, suggestion
 from ..model import Limits, Policy, TableStatus
 from ..settings.config import Config
@@ -92,6 +92,9 @@ class Fleet:
         mount = self._table.innermost(path, self.config.mounts)
         return bool(mount and self.config.mounts[mount].job_budget)
 
+    def is_built_in(self, path: str) -> bool:
+        return self._table.holding(self._table.resolve_locally(path)).type == "fuse.prefetchd"
+
     @contextlib.contextmanager
     def serving(self, policy: Policy) -> Iterator[None]:
         """Gives a job's own policy to a worker meanwhile."""
@@ -173,13 +176,13 @@ class Fleet:
             finish(statuses := [status for value in values for status in value])
         return statuses
 
-    async def settle(self, policy: Policy, progress: Callable[[], Awaitable[None]]) -> Settled:
-        """For a job's own policy, this also refuses a table that its user cannot read."""
-        async with self._answered_to(
-            [Query(next(self._ids), "settle", policy)], progress
-        ) as values:
-            settled: Settled = values[0]
-        return settled
+    async def ask(
+        self, name: str, policy: Policy, progress: Callable[[], Awaitable[None]], *details: object
+    ) -> Any:
+        """The answer of the policy's worker to a query."""
+        query = Query(next(self._ids), name, policy, details)
+        async with self._answered_to([query], progress) as values:
+            return values[0]
 
     @contextlib.asynccontextmanager
     async def _answered_to(

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import NoReturn
 
 import trio
@@ -19,6 +20,7 @@ from .subjects import Subject, named, only_table, subject_of
 
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 0.5
+_Answer = Callable[[Json, Caller, Subject], Awaitable[Json]]
 
 
 class Requests:
@@ -33,11 +35,11 @@ class Requests:
         match command:
             case "status":
                 return self._listing(self._fleet.statuses(self._shown(request, caller)))
-            case "wait" | "hold" | "use":
-                answer = {"wait": self._wait, "hold": self._hold, "use": self._use}[command]
-                async with subject_of(self._fleet, request, caller, command == "use") as subject:
-                    result = await answer(request, caller, subject)
-                return result | ({"is_own": True} if subject.settled else {})
+            case "wait" | "hold" | "use" | "view":
+                answer: _Answer = getattr(self, f"_{command}")
+                for_a_run = command in ("use", "view")
+                async with subject_of(self._fleet, request, caller, for_a_run) as subject:
+                    return await answer(request, caller, subject)
             case "release":
                 id_ = required(request, "id", str)
                 released = self._holds.release(id_, caller.uid, caller.is_admin)
@@ -126,6 +128,7 @@ class Requests:
         tables = [warm._replace(name=target.policy.name) for target in subject.targets]
         holds = self._new_holds({}, required(request, "id", str), caller, tables)
         result = {"path": path, "selection": options_of(policy.selection), "is_own": policy.is_job}
+        result["may_view"] = fleet.is_built_in(path or "")
         try:
             with self._holds.living(holds, fleet.config.daemon):
                 self._apply(holds)
@@ -135,6 +138,25 @@ class Requests:
                     await trio.sleep(_PROGRESS_SECONDS)
         finally:
             fleet.apply(self._holds.all)
+
+    async def _view(self, request: Json, caller: Caller, subject: Subject) -> Json:
+        """It lasts while the job holds its lock, whatever becomes of the daemon."""
+        settled, (policy, path) = subject.settled, subject.targets[0]
+        assert settled is not None and path is not None
+        selection = replace(
+            policy.selection,
+            version=settled.version,
+            branch=settled.branch or "main",
+            tag=optional(request, "tag", str),
+            user=caller.user,
+        )
+        opened = await self._fleet.ask(
+            "view",
+            replace(policy, path=path, selection=selection),
+            lambda: caller.send("progress", []),
+            bool(optional(request, "is_warm", bool)),
+        )
+        return {"view": opened and opened._asdict()}
 
     def _new_holds(
         self, request: Json, id_: str, caller: Caller, tables: Sequence[TableStatus]

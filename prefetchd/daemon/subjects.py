@@ -45,12 +45,11 @@ async def subject_of(
     """`for_a_run`, it is one version of one table, of which a part will do."""
 
     async def settle(policy: Policy) -> Settled:
-        selection = (
-            policy.selection if version is None else replace(policy.selection, version=version)
-        )
-        return await fleet.settle(
-            replace(policy, selection=selection), lambda: caller.send("progress", [])
-        )
+        """For a job's own policy, this also refuses a table that its user cannot read."""
+        if version is not None:
+            policy = replace(policy, selection=replace(policy.selection, version=version))
+        found: Settled = await fleet.ask("settle", policy, lambda: caller.send("progress", []))
+        return found
 
     (name, path), version = named(request), optional(request, "version", int)
     chosen, targets = optional(request, "selection", dict) or {}, fleet.find(name, path)
@@ -72,6 +71,8 @@ async def subject_of(
         raise fleet.unknown(name)
     selection = chosen_selection(chosen | ({"partial": True} if for_a_run else {}), base)
     path = "/" + os.path.normpath(path).lstrip("/")
+    if optional(request, "for_view", bool) and fleet.is_built_in(path):
+        selection = replace(selection, for_view=True)
     with fleet.serving(asked := job_policy(path, selection, caller.user)):
         settled = await settle(asked)
     pinned = replace(selection, version=None, tag=None, branch=settled.branch)

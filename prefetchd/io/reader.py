@@ -153,5 +153,10 @@ class Reader(Source):
             by_mount.setdefault(mount, []).append(item)
         Spread(self.call, work).run(by_mount)
 
+    def mapped_bases(self, table: str) -> tuple[tuple[str, str], ...]:
+        mount = self.place(table)[1]
+        url = mount.profile.origin_url()
+        return ((url, mount.entry.point),) if url else ()
+
     def fetches_whole_files(self, directory: str) -> bool:
         return self.place(directory)[1].profile.whole_files

@@ -1,1 +1,1 @@
-"""A job's use of one table: its version, its warming, its own mount, and what it came to."""
+"""A job's use of one table: its version, its warming, its view, and what it came to."""

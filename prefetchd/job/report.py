@@ -4,47 +4,62 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..model import Traffic
-from ..settings.units import format_size
+from ..settings.units import format_duration, format_size
+
+
+class Account(NamedTuple):
+    """What a warmer knows of the job's time."""
+
+    fetched_bytes: int | None = None
+    is_shared: bool = False  # that count is a whole mount's
+    unselected: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
 
 class Report(NamedTuple):
-    traffic: Traffic | None
-    is_alone: bool  # whether nobody else used the mount meanwhile
+    account: Account
     selected: Sequence[str]
-    unselected: Sequence[str]
-    tables: Sequence[dict[str, Any]]  # the last status of its warming
-    fault: str | None
+    table: dict[str, Any] | None  # the last status of its warming
+    warm_seconds: float | None  # from the start until the warm ended
 
     def __str__(self) -> str:
-        parts = ["this mount does not tell what came from the store"]
-        if self.traffic:
-            fetched, hit, missed = self.traffic
-            # What the kernel serves from its page cache never reaches a mount.
-            share = (
-                f"{100 * hit // (hit + missed)}% of the mount's reads"
-                if hit + missed
-                else "all reads"
-            )
-            whose = "" if self.is_alone else " (these counts are the whole mount's)"
-            came = f"{format_size(fetched)} came from the store"
-            parts = [f"{came}, and {share} were served from cache{whose}"]
-        for table in self.tables[:1]:
-            done, planned = (format_size(table[key]) for key in ("done_bytes", "planned_bytes"))
-            if table["error"]:
-                parts.append(f"warming was {table['state']}: {table['error']['message']}")
-            elif table["shortfall_bytes"]:
-                parts.append(
-                    f"only {format_size(table['admitted_bytes'])} of {planned} fits the budget"
-                )
-            elif not self.traffic:
-                parts.append(f"{done} of {planned} was warmed")
-        if self.unselected:
-            names = [
-                f"`{name}`" if "," in name and "`" not in name else name
-                for name in (*self.selected, *self.unselected)
-            ]
-            covering = shlex.quote(",".join(dict.fromkeys(names)))
-            parts.append(f"read but not selected: {', '.join(self.unselected)}; use -c {covering}")
-        parts += [f"the last fault at the store: {self.fault}"] if self.fault else []
-        return "; ".join(parts)
+        return "; ".join([self._traffic(), *self._warming(), *self._hint(), *self.account.notes])
+
+    def _traffic(self) -> str:
+        fetched, table = self.account.fetched_bytes, self.table
+        if fetched is None:
+            return "nothing counted what came from the store"
+        text = f"{format_size(fetched)} came from the store"
+        text += " (the whole mount's count)" * self.account.is_shared
+        if table and table["missing_bytes"] is not None:
+            # A daemon's figure may be of a warm from before this job.
+            before = max(table["cache_bytes"] - min(table["missing_bytes"], fetched), 0)
+            text += f", and {format_size(before)} was cached already"
+        return text
+
+    def _warming(self) -> list[str]:
+        if (table := self.table) is None:
+            return []
+        done, planned, admitted = (
+            format_size(table[f"{key}_bytes"]) for key in ("done", "planned", "admitted")
+        )
+        if table["error"]:
+            return [f"warming was {table['state']}: {table['error']['message']}"]
+        parts = [
+            f"the warm had not ended, at {done}" + f" of {planned}" * bool(table["planned_bytes"])
+        ]
+        if self.warm_seconds is not None:
+            parts = [f"the warm ended after {format_duration(self.warm_seconds)}"]
+        if table["shortfall_bytes"]:
+            parts.append(f"only {admitted} of {planned} fits, so the job read the rest uncached")
+        return parts
+
+    def _hint(self) -> list[str]:
+        if not (unselected := self.account.unselected):
+            return []
+        names = [
+            f"`{name}`" if "," in name and "`" not in name else name
+            for name in (*self.selected, *unselected)
+        ]
+        covering = shlex.quote(",".join(dict.fromkeys(names)))
+        return [f"read but not selected: {', '.join(unselected)}; use -c {covering}"]

@@ -1,23 +1,23 @@
-"""Who warms a job's table: the daemon, or a worker of the job's own."""
+"""Who warms a job's table on a mount: the daemon, or a worker of the job's own."""
 
 import contextlib
 import itertools
 import os
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
 from ..control import client
 from ..core.requests import Settled, Setup, Wait
-from ..errors import PrefetchError
+from ..errors import PrefetchError, TimedOutError
 from ..model import Limits, Policy, Selection
 from ..settings.options import parse_selection
-from ..worker.messages import Query
+from ..worker.messages import Opened, Query
 from ..worker.oneshot import OwnWorker
+from . import locks
+from .ask import REPORT_SECONDS, Ask, Json, Progress, pinned, unviewed
+from .report import Account
 
-Json = dict[str, Any]
-Progress = Callable[[list[Json]], None]
 _RETRY_SECONDS = 2.0
 _POLL_SECONDS = 30.0  # its version is pinned, so a poll could only find it cleaned up
 
@@ -29,8 +29,10 @@ class Helper:
         self._setup = Setup(Limits(), {"/": Limits()}, mode="follow", poll=_POLL_SECONDS)
         self.worker = OwnWorker(self._setup)
         self._ids = itertools.count()
+        self._fetched_before: int | None = None
+        self._since = time.time()
 
-    def query(self, name: Any, subject: Policy, timeout: float | None, *details: object) -> Any:
+    def query(self, name: str, subject: Policy, timeout: float | None, *details: object) -> Any:
         return self.worker.ask(Query(next(self._ids), name, subject, details), timeout)
 
     def warm(self, policy: Policy) -> None:
@@ -49,47 +51,52 @@ class Helper:
             self.worker.close()
             self.worker = OwnWorker(self._setup)
 
+    def start_counting(self, path: str, seconds_left: float | None) -> None:
+        with contextlib.suppress(PrefetchError):
+            timeout = min(REPORT_SECONDS, seconds_left or REPORT_SECONDS)
+            self._fetched_before = self.query("fetched", Policy(path, path, Selection()), timeout)
 
-def pinned(path: str, selection: Selection, settled: Settled) -> Policy:
-    selection = replace(selection, version=settled.version, tag=None, branch=settled.branch)
-    return Policy(path, path, selection, literal=True)
-
-
-class Warmer(Protocol):
-    subject: Policy  # at the settled version
-    settled: Settled
-
-    def wait(self, timeout: float | None, progress: Progress) -> list[Json]: ...
-    def tables(self) -> list[Json]: ...
-    def tend(self) -> None: ...
-    def close(self) -> None: ...
+    def account(self, subject: Policy) -> Account:
+        before, after, unselected = self._fetched_before, None, []
+        if before is None:
+            return Account()
+        with contextlib.suppress(PrefetchError, OSError):
+            after = self.query("fetched", subject, REPORT_SECONDS)
+            unselected = self.query("unselected", subject, REPORT_SECONDS, self._since)
+        # A count that has fallen is of a new mounting.
+        return Account(
+            None if after is None or after < before else after - before, True, unselected
+        )
 
 
 class ByItself:
     def __init__(
-        self,
-        helper: Helper,
-        path: str,
-        choice: Mapping[str, Any],
-        timeout: float | None,
-        warms: bool = True,
+        self, ask: Ask, helper: Helper, path: str, choice: Mapping[str, Any], warms: bool
     ) -> None:
-        self._helper, selection = helper, parse_selection({**choice, "partial": True})
+        self._ask, self._helper = ask, helper
+        selection = parse_selection({**choice, "partial": True})
+        helper.start_counting(path, ask.seconds_left())
         self.settled: Settled = helper.query(
-            "settle", Policy(path, path, selection, literal=True), timeout
+            "settle", Policy(path, path, selection, literal=True), ask.seconds_left()
         )
         self.subject = pinned(path, selection, self.settled)
+        self.waited: list[Json] = []
         if warms:
             helper.warm(self.subject)
 
-    def wait(self, timeout: float | None, progress: Progress) -> list[Json]:
-        return self._helper.wait(timeout, progress)
+    def open(self, progress: Progress) -> Opened:
+        if self._ask.wait:
+            self.waited = self._helper.wait(self._ask.seconds_left(), progress)
+        return unviewed(self.subject.path, self.settled)
 
     def tables(self) -> list[Json]:
         return [status.to_json() for status in self._helper.worker.statuses]
 
     def tend(self) -> None:
-        pass
+        self._helper.tend()
+
+    def account(self) -> Account:
+        return self._helper.account(self.subject)
 
     def close(self) -> None:
         pass
@@ -98,47 +105,94 @@ class ByItself:
 class ByDaemon:
     """The version is held while the connection lasts."""
 
-    def __init__(
-        self, socket: str | None, table: str, choice: Mapping[str, Any], timeout: float | None
-    ) -> None:
-        self._socket, self._retry_at = socket, 0.0
-        selection = {key: value for key, value in choice.items() if key != "version"}
-        self._request = client.naming(table) | {"command": "use", "id": f"exec-{os.getpid()}"}
-        self._details = {"selection": selection, "version": choice.get("version")}
-        self._connection = client.Connection(socket, timeout)
+    def __init__(self, ask: Ask, helper: Helper) -> None:
+        self._ask, self._helper, self._retry_at = ask, helper, 0.0
+        self._lock: int | None = None
+        self.waited: list[Json] = []
+        self._request: Json = {
+            **client.naming(ask.table),
+            "command": "use",
+            "id": f"exec-{os.getpid()}",
+            "selection": {key: value for key, value in ask.choice.items() if key != "version"},
+            "version": ask.choice.get("version"),
+            "for_view": True,
+        }
+        self._connection = client.Connection(ask.socket, ask.seconds_left())
         try:
-            self._connection.open(self._request | self._details)
+            self._connection.open(self._request)
             reply = self._connection.result()
         except BaseException:
             self.close()
             raise
-        self._connection.timeout = None
-        self.settled = Settled(*(reply[key] for key in Settled._fields))
+        self._connection.timeout, self._may_view = None, reply.get("may_view")
+        self.settled = Settled(**{key: reply[key] for key in Settled._fields if key in reply})
         self.subject = pinned(reply["path"], parse_selection(reply["selection"]), self.settled)
-        self._details["version"] = self.settled.version
+        self._request["version"] = self.settled.version
         if reply["is_own"]:  # so that a restart finds the very same
-            self._request |= client.naming(reply["path"])
-            self._details["selection"] = reply["selection"]
+            self._request |= client.naming(reply["path"]) | {"selection": reply["selection"]}
+        helper.start_counting(self.subject.path, ask.seconds_left())
 
-    def wait(self, timeout: float | None, progress: Progress) -> list[Json]:
+    def open(self, progress: Progress) -> Opened:
+        self._wait(progress)
+        opened, warnings = self._view() if self._may_view else None, tuple[str, ...]()
+        if opened and opened.directory:
+            if (lock := locks.hold(opened.directory)) is not None:
+                self._lock = lock
+                return opened
+        elif opened:
+            warnings = opened.warnings
+        if self._may_view and self._request["selection"]:
+            # A plan for a view counts on its manifest, which keeps Lance away from the store.
+            self._request["for_view"] = False
+            with contextlib.suppress(PrefetchError):
+                self._connection.open(self._request)
+            self._wait(progress)
+        return unviewed(self.subject.path, self.settled)._replace(warnings=warnings)
+
+    def _view(self) -> Opened | None:
+        request = {"command": "view", "tag": self.settled.tag, "is_warm": bool(self._ask.wait)}
+        try:
+            reply = client.call(self._ask.socket, self._request | request, self._ask.seconds_left())
+        except TimedOutError:
+            return None
+        except PrefetchError as error:
+            return Opened("", None, (f"the job reads through the mount: {error}",))
+        return Opened(**reply["view"]) if reply["view"] else None
+
+    def _wait(self, progress: Progress) -> None:
         def tending(tables: list[Json]) -> None:
             self.tend()
             progress(tables)
 
-        request = self._request | self._details | {"command": "wait"}
-        return list(client.call(self._socket, request, timeout, tending, 0)["tables"])
+        if self._ask.wait:
+            request, left = self._request | {"command": "wait"}, self._ask.seconds_left()
+            self.waited = client.call(self._ask.socket, request, left, tending, 0)["tables"]
 
     def tables(self) -> list[Json]:
-        return self._connection.tables
+        """A short job can end before the daemon's first word on its hold."""
+        known = [
+            table for table in self._connection.tables if table["planned_bytes"] or table["error"]
+        ]
+        return known or self.waited or self._connection.tables
 
     def tend(self) -> None:
+        self._helper.tend()
         try:
             self._connection.listen()
         except (PrefetchError, OSError):
             if time.monotonic() > self._retry_at:
                 with contextlib.suppress(PrefetchError):
-                    self._connection.open(self._request | self._details)
+                    self._connection.open(self._request)
                     self._retry_at = time.monotonic() + _RETRY_SECONDS  # should it refuse
+
+    def account(self) -> Account:
+        account = self._helper.account(self.subject)
+        with contextlib.suppress(PrefetchError, OSError):
+            self._connection.listen()
+        return account
 
     def close(self) -> None:
         self._connection.close()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None

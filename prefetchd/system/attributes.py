@@ -23,8 +23,15 @@ FETCH = "user.prefetchd.fetch"
 STRAYS = "user.prefetchd.strays"
 # On a file: the name by which its blocks are kept. To keep blocks, connect to the abstract socket
 # that the statistics name as `keep_socket`. Each line sent is a JSON object of such names, each
-# with all the byte ranges to keep of that file, and is answered with an empty line. A job
-# says that it uses the mount with an empty object, and the statistics count those as `leases`.
+# with all the byte ranges to keep of that file, and is answered with an empty line.
+#
+# A line that is a JSON array is about a view, and is answered with an object.
+# That has an "error" if it failed.
+#   ["make", UID]                              a view for that user; the answer has its "directory"
+#   ["write", DIRECTORY, [NAME, BASE64, LAST]] a small file, in one piece or several
+#   ["point", DIRECTORY, {NAME: PATH}]         symbolic links into the mount
+#   ["link", DIRECTORY, {NAME: [PATH, FILES]}] what the cache must hold before it takes their place
+# FILES is {INNER: [KEY, SIZE, RANGES]}, for a directory's files, or with an empty INNER for a file.
 KEY = "user.prefetchd.key"
 MOST_KEEP_BYTES = 16 << 20  # in one line
 

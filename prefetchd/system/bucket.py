@@ -19,6 +19,7 @@ from .aws import profile_settings
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 PAGE = 1000  # keys in one answer to a listing
+_PIECE = 256 << 10  # small enough to stay in the processor's cache until it is written
 _LONGEST_PAUSE = 5.0
 _COMPLAINT_SECONDS = 60.0
 _PROBE_TRIES = 3
@@ -86,11 +87,8 @@ def _fault(error: Exception) -> StoreFault:
 
 
 def _connect(url: str) -> Any:
-    try:
-        from obstore.store import from_url
-    except ImportError:
-        fix = "install prefetchd with its extra: `pip install '.[mount]'` (prefetchd[mount])"
-        raise MountError(f"buckets need obstore, which is not installed; {fix}") from None
+    from obstore.store import from_url
+
     prefix = _VARIABLES[url[:2]]
     # As variables, since `client_options` would replace all that the user's variables say.
     for name, value in [
@@ -111,7 +109,7 @@ def _connect(url: str) -> Any:
 class Bucket:
     def __init__(self, url: str, tries: int | None = None) -> None:
         """`url` is the bucket's own. Without `tries`, a fault that may pass is retried for good."""
-        self.url, self._tries = url, tries
+        self.url, self.tries = url, tries
         self.last_fault = ""
         self._complained_at = -_COMPLAINT_SECONDS
         self._store = _connect(url)
@@ -140,10 +138,10 @@ class Bucket:
         raise MountError(f"cannot list {place}: {answer.strerror}; {fix}", place)
 
     def head(self, key: str) -> Object:
-        return _object(self._call(lambda: self._store.head(key), self._tries))
+        return _object(self._call(lambda: self._store.head(key), self.tries))
 
     def is_prefix(self, key: str) -> bool:
-        return self._call(lambda: self._has_any(key), self._tries)
+        return self._call(lambda: self._has_any(key), self.tries)
 
     def _has_any(self, prefix: str) -> bool:
         from obstore.exceptions import InvalidPathError
@@ -155,7 +153,7 @@ class Bucket:
 
     def children(self, prefix: str) -> dict[str, Object | None] | None:
         """The names just under `prefix`, with None for a directory. None if there is nothing."""
-        found = self._call(lambda: self._store.list_with_delimiter(prefix or None), self._tries)
+        found = self._call(lambda: self._store.list_with_delimiter(prefix or None), self.tries)
         if not found["objects"] and not found["common_prefixes"]:
             return None
         skip = len(prefix) + bool(prefix)  # which leaves nothing of the directory's own marker
@@ -172,17 +170,35 @@ class Bucket:
 
     def read(self, key: str, etag: str, start: int, stop: int) -> memoryview:
         """Raises ESTALE unless the bytes are those of the object with this ETag."""
-        options = {"range": (start, stop), **({"if_match": f'"{etag}"'} if etag else {})}
 
         def get() -> memoryview:
-            answer = self._store.get(key, options=options)
-            if _object(answer.meta).etag != etag:  # not every store heeds If-Match
-                raise os_error(errno.ESTALE)
-            if len(data := memoryview(answer.bytes())) != stop - start:
+            if len(data := memoryview(self._get(key, etag, start, stop).bytes())) != stop - start:
                 raise ValueError("the store sent too few bytes")
             return data
 
-        return self._call(get, self._tries)
+        return self._call(get, self.tries)
+
+    def stream(self, key: str, etag: str, start: int, stop: int) -> Iterator[memoryview]:
+        """The same in pieces, as they arrive. After a fault it goes on where it was."""
+        answers: list[Iterator[Any]] = []
+
+        def more() -> memoryview:
+            own = answers.pop() if answers else self._get(key, etag, start, stop).stream(_PIECE)
+            if not 0 < len(data := memoryview(next(own, b""))) <= stop - start:
+                raise ValueError("the store sent too few bytes, or too many")
+            answers.append(own)
+            return data
+
+        while start < stop:
+            yield (data := self._call(more, self.tries))
+            start += len(data)
+
+    def _get(self, key: str, etag: str, start: int, stop: int) -> Any:
+        options = {"range": (start, stop), **({"if_match": f'"{etag}"'} if etag else {})}
+        answer = self._store.get(key, options=options)
+        if _object(answer.meta).etag != etag:  # not every store heeds If-Match
+            raise os_error(errno.ESTALE)
+        return answer
 
     def _call(self, request: Callable[[], T], tries: int | None) -> T:
         from obstore.exceptions import BaseError, InvalidPathError

@@ -3,9 +3,9 @@
 import queue
 import random
 import time
-import traceback
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import NoReturn
 
@@ -13,11 +13,11 @@ from ..core.events import Event, Silent
 from ..core.machine import Core
 from ..core.requests import Answer, Count, Key, Log, Setup
 from ..core.status import stall
-from ..errors import PrefetchError, StalledError
+from ..errors import StalledError
 from ..io.pool import Call
 from ..model import Limits, TableStatus
 from .hands import Hands
-from .messages import Crash, Query, Report, Update
+from .messages import Crash, Query, Report, Update, answered
 
 _HEARTBEAT_SECONDS = 1.0
 _REPORT_SECONDS = 0.1
@@ -36,6 +36,9 @@ class Loop:
         self._sums: Counter[Count] = Counter()  # of bytes, each with an amount of 0
         self._revision = -1
         self._beat_at, self._reported_at = 0.0, -inf
+
+    def receive(self, message: Event | Query) -> None:
+        self.inbox.put(message)
 
     def run(self) -> NoReturn:
         while True:
@@ -114,18 +117,9 @@ class Loop:
         def answer() -> None:
             from . import queries
 
-            try:
-                value = getattr(queries, query.name)(
-                    self._hands.mounts, query.subject, call, *query.details
-                )
-                self.inbox.put(Answer(query.id, value))
-            except PrefetchError as error:
-                self.inbox.put(Answer(query.id, error=error))
-            except Exception as error:
-                self.inbox.put(Crash(traceback.format_exc()))
-                self.inbox.put(
-                    Answer(query.id, error=PrefetchError(f"a bug in prefetchd: {error!r}"))
-                )
+            ask, mounts = getattr(queries, query.name), self._hands.mounts
+            for message in answered(query, partial(ask, mounts, query.subject, call)):
+                self.inbox.put(message)
 
         call = Call(-1 - query.id)
         self._queries[call.id] = query

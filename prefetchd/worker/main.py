@@ -1,50 +1,10 @@
-"""The worker's entry point. Its parent's socket is standard input; it ends when that does."""
+"""The entry point of a worker for mounts."""
 
-import gc
-import os
-import socket
-import threading
-import traceback
 from typing import NoReturn
 
 from .loop import Loop
-from .messages import Crash, Frames, Report, frame
+from .serving import serve
 
 
 def main() -> NoReturn:
-    parent, sending = socket.socket(fileno=os.dup(0)), threading.Lock()
-    parent.setblocking(True)
-    for descriptor in (0, 2):
-        os.dup2(1, descriptor)  # /dev/null
-
-    def send(message: Report) -> None:
-        data = frame(message)
-        try:
-            with sending:
-                parent.sendall(data)
-        except OSError:
-            os._exit(0)
-
-    def listen() -> None:
-        frames = Frames()
-        try:
-            while data := parent.recv(1 << 16):
-                for message in frames.feed(data):
-                    loop.inbox.put(message)
-        finally:
-            os._exit(0)  # not sys.exit, which would wait for threads that a mount holds
-
-    def crashed(failure: threading.ExceptHookArgs) -> None:
-        send(Crash("".join(traceback.format_exception(failure.exc_value))))
-        if failure.thread is None or failure.thread.name != "hints":
-            os._exit(1)  # start afresh, rather than go on without it
-
-    threading.excepthook = crashed
-    gc.freeze()  # what the imports made is never garbage
-    loop = Loop(send)
-    threading.Thread(target=listen, name="listener", daemon=True).start()
-    try:
-        loop.run()
-    except BaseException:
-        send(Crash(traceback.format_exc()))
-    os._exit(1)
+    serve(Loop)

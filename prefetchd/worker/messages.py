@@ -1,20 +1,30 @@
 """What a worker and its parent say to each other. Both ends are ours, so frames are pickles."""
 
 import pickle
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ..core.requests import Answer, Count, Forget, Key, Log, Setup, Wait
+from ..errors import PrefetchError
 from ..model import Policy, TableStatus
 
 
 class Query(NamedTuple):
-    """Answered by the function of this name in `queries.py`."""
+    """Answered by the function of this name in `queries.py`, or in `bucket/main.py`."""
 
     id: int
-    name: Literal["plan", "check", "doctor", "latest", "settle", "traffic", "unselected"]
+    name: str
     subject: Policy
     details: tuple[object, ...] = ()  # its further arguments
+
+
+class Opened(NamedTuple):
+    """What a job is to open."""
+
+    path: str
+    directory: str | None  # whose lock keeps that path and its blocks
+    warnings: tuple[str, ...] = ()
 
 
 class Update(NamedTuple):
@@ -30,6 +40,17 @@ class Crash(NamedTuple):
 
 Request = Setup | Wait | Forget | Query
 Report = Answer | Update | Log | Crash
+
+
+def answered(query: Query, work: Callable[..., object]) -> list[Answer | Crash]:
+    """What to send once `work` has been given the query's details."""
+    try:
+        return [Answer(query.id, work(*query.details))]
+    except PrefetchError as error:
+        return [Answer(query.id, error=error)]
+    except Exception as error:
+        bug = PrefetchError(f"a bug in prefetchd: {error!r}")
+        return [Crash(traceback.format_exc()), Answer(query.id, error=bug)]
 
 
 def frame(message: Request | Report) -> bytes:

@@ -7,12 +7,13 @@ from typing import Any
 
 from ..core.requests import Answer, Forget, Setup, Wait
 from ..errors import PrefetchError, StalledError, TimedOutError
-from ..model import TableStatus
+from ..model import Limits, TableStatus
 from ..settings.units import format_duration
 from .messages import Crash, Frames, Query, Request, Update, frame
 from .process import WorkerProcess
 
 Progress = Callable[[list[TableStatus]], None]
+_FOR_A_BUCKET = "prefetchd.worker.bucket.main"
 
 
 def ask_worker(
@@ -28,11 +29,15 @@ def ask_worker(
 class OwnWorker:
     """It reports once a second, so a caller that keeps it must `listen` now and then."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._process, self._frames = WorkerProcess.obtain(), Frames()
-        self._silence = setup.limits.stall_after + 10
+    def __init__(self, setup: Setup | None) -> None:
+        """Without a `setup`, it is a worker for a bucket."""
+        self._process = WorkerProcess.obtain() if setup else WorkerProcess(_FOR_A_BUCKET)
+        self._frames = Frames()
+        self._silence = (setup.limits if setup else Limits()).stall_after + 10
         self._statuses: dict[object, TableStatus] = {}
-        self.send(setup)
+        self.read_bytes = 0
+        if setup:
+            self.send(setup)
 
     def close(self) -> None:
         self._process.end()
@@ -92,6 +97,7 @@ class OwnWorker:
             if isinstance(message, Update):
                 changed = self._statuses | dict(message.statuses.items())
                 self._statuses = {key: status for key, status in changed.items() if status}
+                self.read_bytes += sum(int(c.amount) for c in message.counts if c.what == "read")
             elif isinstance(message, Crash):
                 raise PrefetchError(f"this is a bug in prefetchd:\n{message.traceback}")
             elif isinstance(message, Answer):

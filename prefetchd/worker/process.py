@@ -26,11 +26,11 @@ class WorkerProcess:
         worker, cls._early = cls._early, None
         return worker or cls()
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = "prefetchd.worker.main") -> None:
         self.socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                python_running("prefetchd.worker.main", "main"),
+                python_running(module, "main"),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,  # for a failure to start; later it uses the socket

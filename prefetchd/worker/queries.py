@@ -9,12 +9,14 @@ from ..formats import Planner, TableWatcher, discover
 from ..io.mounts import Mounts
 from ..io.pool import Call
 from ..io.reader import Reader
-from ..model import FilePlan, Limits, Plan, Policy, Reference, Traffic, User
+from ..model import FilePlan, Limits, Plan, Policy, User
 from ..ranges import Range, align, total
 from ..settings.urls import is_url
 from ..system.source import Source
+from .messages import Opened
 from .planning import want_of
 from .reading import blaming
+from .settling import settle_on
 
 
 def _source(mounts: Mounts, path: str, call: Call, user: User | None = None) -> Source:
@@ -90,25 +92,19 @@ def latest(mounts: Mounts, policy: Policy, call: Call) -> int:
 
 
 def settle(mounts: Mounts, policy: Policy, call: Call) -> Settled:
-    """The version for a job to open. With both a tag and a number, the tag gives the branch."""
-    path, selection = policy.path, policy.selection
-    reader = _reader(mounts, path, call, selection.user)
-    watcher, (version, tag, branch) = TableWatcher(reader, path, catalog=False), selection.reference
-    if tag is not None and version is not None:
-        tag, branch = None, watcher.find(Reference(tag=tag)).branch
-    try:
-        snapshot = watcher.find(Reference(version, tag, branch))
-    except NotYetError as error:
-        if version is None:
-            raise
-        return Settled(version, watcher.find(Reference(branch=branch)).branch, (), str(error))
-    columns, _ = Planner(reader, path, selection).check(snapshot)
-    return Settled(snapshot.version, snapshot.branch, tuple(columns))
+    return settle_on(_reader(mounts, policy.path, call, policy.selection.user), policy)[0]
 
 
-def traffic(mounts: Mounts, policy: Policy, call: Call) -> Traffic | None:
+def fetched(mounts: Mounts, policy: Policy, call: Call) -> int | None:
     with blaming(policy.path):
-        return _reader(mounts, policy.path, call).place(policy.path)[1].profile.traffic()
+        return _reader(mounts, policy.path, call).place(policy.path)[1].profile.fetched_bytes()
+
+
+def view(mounts: Mounts, policy: Policy, call: Call, is_warm: bool) -> Opened | None:
+    """For the selection's user. None if the mount makes none, or the table can have none."""
+    from .lending import lend
+
+    return lend(mounts, policy, call, is_warm)
 
 
 def unselected(mounts: Mounts, policy: Policy, call: Call, since: float) -> list[str]:

@@ -73,7 +73,8 @@ class Reading:
 
     def survey_file(self, call: Call, mount: Mount, file: File, unread: Ranges) -> Seen:
         profile, verifying = mount.profile, self.setup.mode == "verify"
-        absent = profile.seems_missing(file, unread)
+        absent = profile.damaged(file, unread) if verifying else None
+        absent = profile.seems_missing(file, unread) if absent is None else absent
         if absent is None and verifying:
             absent = self._missing(call, mount, file, unread, may_read=True)
         return Seen(absent, _pieces(mount, file, unread if absent is None else absent, verifying))

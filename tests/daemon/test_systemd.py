@@ -105,6 +105,8 @@ def test_the_units_install_run_reload_and_restart(juicefs, home, wheel, boot):
         assert machine.sh(f"prefetchd wait {name} --timeout 60s --require-verified --hold j") == "1"
     assert machine.sh(f"stat -c %U /proc/{machine.main_pid('prefetchd')}") == "prefetchd"
 
+    assert_a_third_user_gets_a_view(machine)
+
     machine.sh(f"bash {installer}")
     assert machine.sh("cat /etc/prefetchd/prefetchd.toml") == config.strip()
     machine.write("/etc/prefetchd/conf.d/bad.toml", "nonsense")
@@ -129,6 +131,18 @@ def test_the_units_install_run_reload_and_restart(juicefs, home, wheel, boot):
     assert "/mnt/a" not in machine.sh("cat /proc/1/mountinfo")
     with ThreadPoolExecutor(1) as thread:  # which ends in the machine's network namespace
         thread.submit(mount_a_bucket, machine).result()
+
+
+def assert_a_third_user_gets_a_view(machine):
+    """The mount is root's, and the daemon is prefetchd's."""
+    job = "import os, lance; path = os.environ['PREFETCHD_PATH']; print(path)\n"
+    job += "print([os.lstat(own.path).st_nlink for own in os.scandir(path + '/data')])\n"
+    job += "print(lance.dataset(path).to_table().num_rows)"
+    python = Path(machine.sh("readlink /usr/local/bin/prefetchd")).with_name("python")
+    as_user = "setpriv --reuid 4242 --regid 4242 --clear-groups"
+    said = machine.sh(f'{as_user} prefetchd exec cached --wait -- {python} -c "{job}"')
+    assert re.fullmatch(r"/var/cache/prefetchd/a/views/\w+/view/t.lance\n\[2\]\n100", said)
+    assert machine.sh(f"{as_user} ls /var/cache/prefetchd/a/views", check=False).returncode
 
 
 def mount_a_bucket(machine):

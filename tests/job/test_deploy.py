@@ -63,7 +63,9 @@ def test_what_the_containerfile_copies_builds_a_wheel(tmp_path):
 def test_the_slurm_recipe_gives_every_task_one_version(lake):
     lake.write()
     lake.write(start=100)
-    with slurm.cluster(lake.env | {"XDG_CACHE_HOME": str(lake.home / "cache")}) as env:
+    with slurm.cluster(
+        lake.env | dict.fromkeys(["XDG_CACHE_HOME", "XDG_RUNTIME_DIR"], str(lake.home))
+    ) as env:
         argv = [
             "sbatch",
             "--wait",
@@ -91,7 +93,7 @@ def test_the_slurm_recipe_gives_every_task_one_version(lake):
     assert mounts_under(lake.home) == []
 
 
-def test_it_runs_on_python_3_10_beside_pylance_0_38(home, wheel):
+def test_it_runs_on_python_3_10_beside_pylance_0_38(home, wheel, lake):
     old = Path(sys.prefix, "oldest/bin/python")
     require(
         old.exists(), "Python 3.10 is not installed; scripts/setup --test needs micromamba for it"
@@ -126,4 +128,13 @@ def test_it_runs_on_python_3_10_beside_pylance_0_38(home, wheel):
             "id",
             "score",
         ]
-        assert "and 100% of" in run(*words, **options).stderr
+        assert "the warm ended after" in run(*words, **options).stderr
+
+    # With no extra installed, a bucket is read from disk all the same.
+    lake.server.upload(home / "origin/t", "train/t.lance")
+    words[1:5] = [lake.url, "-c", "id,score", "--cache-dir", home / "cache"]
+    options["env"] |= lake.env
+    for is_cached in (False, True):
+        before, done = lake.traffic(), run(*words, **options)
+        assert done.stdout == f"1 {sum(range(0, 2000, 3))}\n" and "warning" not in done.stderr
+        assert ((lake.traffic() - before).gets == 0) == is_cached

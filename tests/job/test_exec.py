@@ -24,9 +24,13 @@ table = lance.dataset(os.environ["PREFETCHD_PATH"], version=int(os.environ["PREF
 rows = table.take(range(0, table.count_rows(), 3), sys.argv[1:])
 print(table.version, sum(rows["id"].to_pylist()))
 """
-# Says where the table is, and then reads a file of it for each line of input.
-READER = """echo $PREFETCHD_PATH; while read _; do cat $PREFETCHD_PATH/data/* | wc -c; done"""
-
+# Says where the table is, and then scans all of it for each line of input.
+READER = """
+import os, sys, lance
+print(path := os.environ["PREFETCHD_PATH"], flush=True)
+for _ in sys.stdin:
+    print(lance.dataset(path, int(os.environ["PREFETCHD_VERSION"])).to_table().nbytes, flush=True)
+"""
 # With /dev/fuse open to all, as Debian has it and a container may not, for these processes alone.
 AS_A_PLAIN_USER = """mkdir -p $0/dev; mount -t tmpfs none $0/dev; mknod -m 666 $0/dev/fuse c 10 229
 mount --bind $0/dev/fuse /dev/fuse; exec setpriv --reuid 65534 --regid 65534 --clear-groups "$@"
@@ -42,7 +46,9 @@ def mounts_under(directory):
 
 
 def reader(*words, **options):
-    job = start("exec", *words, "--", "sh", "-c", READER, stdin=subprocess.PIPE, **options)
+    job = start(
+        "exec", *words, "--", sys.executable, "-c", READER, stdin=subprocess.PIPE, **options
+    )
     job.table = Path(job.stdout.readline().strip())
     return job
 
@@ -57,17 +63,15 @@ def test_a_url_needs_nothing_else_and_a_second_run_fetches_nothing(lake, as_nobo
     (cache := lake.home / "cache").mkdir()
     os.chown(cache, NOBODY["user"], -1)
     python = as_nobody["command"].with_name("python")
-    options = {"env": lake.env | {"XDG_CACHE_HOME": str(cache)}, "command": "unshare"}
+    places = {"XDG_CACHE_HOME": str(cache), "XDG_RUNTIME_DIR": str(cache)}
+    options = {"env": lake.env | places, "command": "unshare"}
     plainly = ["--mount", "sh", "-ec", AS_A_PLAIN_USER, lake.home, as_nobody["command"]]
 
     def train(selected, *read):
-        before = lake.traffic()
-        done = run(
-            *plainly, "exec", lake.url, "-c", selected, "--", python, "-c", JOB, *read, **options
-        )
-        assert done.stdout == f"1 {sum(range(0, 3000, 3))}\n" and not list(
-            cache.glob("*/*/mount-*")
-        )
+        before, words = lake.traffic(), ["exec", lake.url, "-c", selected, "--wait"]
+        done = run(*plainly, *words, "--", python, "-c", JOB, *read, **options)
+        assert done.stdout == f"1 {sum(range(0, 3000, 3))}\n"
+        assert os.listdir(cache) == ["prefetchd"] and os.listdir(cache / "prefetchd/views") == []
         (line,) = done.stderr.splitlines()
         return line, lake.traffic() - before
 
@@ -77,52 +81,37 @@ def test_a_url_needs_nothing_else_and_a_second_run_fetches_nothing(lake, as_nobo
         used.bytes_down, rel=0.1
     )
     line, used = train("id,score", "id", "score")
-    assert used.gets == 0 and "0 B came from the store, and 100%" in line
+    assert used.gets == 0
+    assert re.search(
+        r" 0 B came from the store, and [\d.]+ MiB was cached already; the warm e", line
+    )
     line, used = train("id,score", "id", "fat")
     assert line.endswith("read but not selected: fat; use -c id,score,fat")
 
 
-def test_the_mount_is_shared_and_lasts_as_long_as_the_commands(lake):
-    lake.write()
-    words = (lake.url, "--cache-dir", cache := lake.home / "cache")
-    first, second = reader(*words, env=lake.env), reader(*words, env=lake.env)
-    assert first.table == second.table and len(mounts_under(cache)) == 1
-    other = run(
-        "exec",
-        "s3://lake/train/t.lance",
-        *words[1:],
-        "--",
-        "true",
-        env=lake.env | {"AWS_ENDPOINT": lake.server.url},
-        code=5,
-    )
-    assert "own --cache-dir" in other.stderr
+def test_two_jobs_share_a_cache_and_each_outlives_what_ran_it(lake, way):
+    lake.write(fragments=2)
+    before = lake.traffic()
+    first, second = reader(lake.url, env=lake.env), reader(lake.url, env=lake.env)
+    assert first.table != second.table and reads(first) == (size := reads(second)) > 2_000_000
+    assert (lake.traffic() - before).bytes_down < 1.1 * size
     started = family(first.pid) + family(second.pid)
-    assert "whole mount" in finish(first).stderr
-    size = reads(second)
+    assert "whole mount" not in finish(first).stderr and not first.table.exists()
     second.kill()
     second.wait()
-    mounts.drop_page_cache(second.table)
-    assert reads(second) == size > 1_000_000
+    assert reads(second) == size
     second.stdin.close()
     assert "came from the store" in second.stderr.read()
-    until(lambda: not mounts_under(cache) and not any(map(alive, started)), limit=20)
-
-
-def test_trouble_does_not_end_the_command(lake):
-    lake.write()
-    job = reader(lake.url, "--cache-dir", cache := lake.home / "cache", "--wait", env=lake.env)
-    size, (_, attendant, *rest) = reads(job), family(job.pid)
-    for pid in family(attendant)[1:]:  # its worker and its mount
-        os.kill(pid, signal.SIGKILL)
-    until(lambda: not any(map(alive, rest[:2])) and reads(job) == size)
-    finish(job)
-    assert mounts_under(cache) == []
+    until(lambda: not mounts_under(lake.home) and not any(map(alive, started)))
+    assert os.listdir(lake.home / "cache/views") == []
 
 
 def test_its_own_errors_come_before_the_command(lake):
     lake.write()
-    marker, env = lake.home / "ran", lake.env | {"XDG_CACHE_HOME": str(lake.home)}
+    marker, env = (
+        lake.home / "ran",
+        lake.env | dict.fromkeys(["XDG_CACHE_HOME", "XDG_RUNTIME_DIR"], str(lake.home)),
+    )
     cases = [
         (2, [lake.url, "-c", "typo"], 'no column "typo"'),
         (6, [lake.url + "x"], lake.url + "x"),
@@ -200,6 +189,7 @@ def test_a_path_is_warmed_beside_the_command_and_juicefs_is_counted(juicefs):
 def test_use_gives_a_path_and_version_for_as_long_as_its_block(lake, monkeypatch):
     lake.write(fragments=8, count=300)
     monkeypatch.setenv("AWS_ENDPOINT", lake.proxy.url)
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(lake.home))
     with (
         pytest.warns(RuntimeWarning, match="partial"),
         prefetchd.use(
@@ -208,7 +198,7 @@ def test_use_gives_a_path_and_version_for_as_long_as_its_block(lake, monkeypatch
     ):
         lake.write(mode="overwrite")
         assert lance.dataset(table.path, version=table.version).to_table(["fat"]).num_rows == 2400
-    assert mounts_under(lake.home) == []
+    assert not os.path.exists(table.path) and mounts_under(lake.home) == []
 
 
 def test_a_jobs_miss_overtakes_the_warm_and_its_rate(lake):

@@ -34,6 +34,7 @@ def storage_options(endpoint):
 @dataclasses.dataclass
 class Server:
     port: int
+    pid: int = 0
 
     @property
     def url(self):
@@ -80,8 +81,8 @@ def minio():
         env = clean_environment(work) | {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
         env |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
         argv = [program("minio"), "server", "--quiet", "--address", f"127.0.0.1:{port}"]
-        with running([*argv, work / "data"], work / "log", is_ready, env=env):
-            yield Server(port)
+        with running([*argv, work / "data"], work / "log", is_ready, env=env) as process:
+            yield Server(port, process.pid)
 
 
 def s3fs_mount(endpoint):

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from ...model import File, Limits, Traffic, Want
+from ...model import File, Limits, Want
 from ...ranges import Range, Ranges, align, split
 from ...system.mountinfo import MountEntry
 from ...system.source import Polling
@@ -90,6 +90,10 @@ class Profile:
         """
         return None
 
+    def damaged(self, file: File, ranges: Ranges) -> Ranges | None:
+        """The same, for `verify`: with all that is there read, if the cache has checksums."""
+        return None
+
     def probe(self, file: File, ranges: Ranges) -> Ranges | None:
         """The same, for when `missing` cannot tell, found by reads that could fetch."""
         return None
@@ -117,7 +121,16 @@ class Profile:
         """The mount's own counters, for `doctor`."""
         return {}
 
-    def traffic(self) -> Traffic | None:
+    def fetched_bytes(self) -> int | None:
+        """From the store, since it was mounted."""
+        return None
+
+    def origin_url(self) -> str | None:
+        """The place in a bucket that its mount point shows, if that is known."""
+        return None
+
+    def view_socket(self) -> str | None:
+        """Where to ask for a view, if it makes them for this user."""
         return None
 
     def strays(self, directory: str, since: float) -> dict[str, list[Range]]:

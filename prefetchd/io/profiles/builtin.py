@@ -6,17 +6,20 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ...model import File, Limits, Traffic, Want
+from ...model import File, Limits, Want
 from ...ranges import Range, Ranges, align, intersect, merge, split
+from ...settings.urls import is_url
 from ...system import attributes
 from ...system.mountinfo import MountEntry, current_mount
 from ...system.source import Polling
-from ..files import Advance, touch
+from ..files import Advance
+from ..pool import alive
 from .base import Finding, Profile
 from .builtin_keeper import Keeper
 from .rclone_options import Options
 
 _PIECE_BYTES = 4 << 20
+_CHECKED_BYTES = 256 << 20
 
 
 class BuiltIn(Profile):
@@ -25,6 +28,7 @@ class BuiltIn(Profile):
     lag_seconds = 60.0  # its origin may be a bucket mount with a directory cache
     caches = True
     evidence = "its own list of blocks"
+    concurrency = 16  # 32 fills a slow link better, and doubles the p99 of hits
     direct = True
     pad_windows = 0  # it turns away read-ahead that runs off the end of what it holds
 
@@ -34,20 +38,16 @@ class BuiltIn(Profile):
         self.stride = self.block_size = stats["block_size"]
         self.capacity = stats["capacity"]
         self.commit_delay_seconds = 0.0
-        self._is_current = "keep_socket" in stats  # an upgrade leaves older mounts running
-        if self._is_current and not limits.rate:  # which short steps keep to more evenly
+        if not limits.rate:  # which short steps keep to more evenly
             self.stride *= max(_PIECE_BYTES // self.block_size, 1)
-        if self._is_current or stats["request_limit"] > 12:
-            self.concurrency = 16  # 32 fills a slow link better, and doubles the p99 of hits
+        self._origin, self._address = stats.get("origin", ""), stats.get("keep_socket", "")
         self._keeper: Keeper | None = None
         self._evictions_when_kept: int | None = None
-        self.advice_for_partial = "restart the mount, which is of an older release"
-        if self._is_current:
-            self.advice_for_partial = f"start the mount with --keeper {os.geteuid()}"
+        self.advice_for_partial = f"start the mount with --keeper {os.geteuid()}"
         if os.geteuid() in stats.get("keepers", ()):
             self.advice_for_partial = "run prefetchd in the mount's network namespace"
             with contextlib.suppress(OSError):
-                self._keeper, self.keeps = Keeper(stats["keep_socket"]), True
+                self._keeper, self.keeps = Keeper(self._address), True
 
     def keep(self, wants: Iterable[Want]) -> None:
         is_all = self._keeper and self._keeper.keep(wants)
@@ -64,12 +64,17 @@ class BuiltIn(Profile):
         stats = self._stats()
         return {name: stats[name] for name in ("cached_bytes", "hits", "misses", "origin_bytes")}
 
-    def traffic(self) -> Traffic | None:
-        stats, names = self._stats(), ("origin_bytes", "hit_bytes", "miss_bytes")
-        return Traffic(*(stats[name] for name in names)) if self._is_current else None
+    def fetched_bytes(self) -> int | None:
+        return int(self._stats()["origin_bytes"])
+
+    def origin_url(self) -> str | None:
+        return self._origin + self.entry.root.rstrip("/") if is_url(self._origin) else None
+
+    def view_socket(self) -> str | None:
+        return self._address if self.keeps else None
 
     def strays(self, directory: str, since: float) -> dict[str, list[Range]]:
-        files = json.loads(os.getxattr(directory, attributes.STRAYS)) if self._is_current else {}
+        files = json.loads(os.getxattr(directory, attributes.STRAYS))
         late = {
             name: [(a, b) for a, b, at in reads if at >= since] for name, reads in files.items()
         }
@@ -79,16 +84,21 @@ class BuiltIn(Profile):
         return split(align(ranges, self.block_size, file.size), self.stride)
 
     def fetch(self, file: File, piece: Range, advance: Advance, again: bool) -> None:
-        if self._is_current:
-            os.getxattr(file.real_path, self._naming(attributes.FETCH, piece))
-        else:
-            touch(file, piece[0])
+        os.getxattr(file.real_path, self._naming(attributes.FETCH, piece))
         advance(piece)
 
     def missing(self, file: File, ranges: Ranges) -> Ranges | None:
+        return self._absent(file, ranges, attributes.HELD, attributes.MOST_HELD)
+
+    def damaged(self, file: File, ranges: Ranges) -> Ranges | None:
+        most = max(_CHECKED_BYTES // self.block_size, 1)
+        return self._absent(file, ranges, attributes.CHECKED, min(most, attributes.MOST_HELD))
+
+    def _absent(self, file: File, ranges: Ranges, attribute: str, most: int) -> Ranges:
         size, absent = self.block_size, []
-        for start, stop in split(align(ranges, size, file.size), size * attributes.MOST_HELD):
-            name = self._naming(attributes.HELD, (start, stop))
+        for start, stop in split(align(ranges, size, file.size), size * most):
+            alive()
+            name = self._naming(attribute, (start, stop))
             for at, held in enumerate(os.getxattr(file.real_path, name)):
                 if not held:
                     absent.append((start + at * size, start + (at + 1) * size))
@@ -128,5 +138,5 @@ class BuiltIn(Profile):
             found.append(Finding("warning", message, fix))
         if stats["request_limit"] <= 12:
             message = "the kernel lets 12 reads wait at once, so many misses can delay hits"
-            found.append(Finding("note", message, "run `prefetchd mount` as root"))
+            found.append(Finding("note", message, "mount fusectl on /sys/fs/fuse/connections"))
         return found

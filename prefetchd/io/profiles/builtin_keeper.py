@@ -14,6 +14,11 @@ from ..pool import alive
 _FILES_A_LINE = 256
 
 
+def key_of(file: File) -> str:
+    alive()
+    return os.getxattr(file.real_path, attributes.KEY).decode()
+
+
 class Keeper:
     def __init__(self, address: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
@@ -27,7 +32,7 @@ class Keeper:
         spans: dict[str, list[Range]] = defaultdict(list)
         for want in wants:
             try:
-                key = self._keys.get(want.file) or known.get(want.file) or self._key(want.file)
+                key = self._keys.get(want.file) or known.get(want.file) or key_of(want.file)
             except OSError:
                 is_all = False
             else:
@@ -43,8 +48,3 @@ class Keeper:
             is_all &= bool(self._socket.recv(1))
             alive()
         return is_all
-
-    @staticmethod
-    def _key(file: File) -> str:
-        alive()
-        return os.getxattr(file.real_path, attributes.KEY).decode()

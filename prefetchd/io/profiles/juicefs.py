@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from ...model import File, Limits, Traffic
+from ...model import File, Limits
 from ...ranges import Range, Ranges, intersect, merge, split
 from ...settings.units import format_duration, format_size
 from ...system.mountinfo import MountEntry, current_mounts
@@ -191,11 +191,8 @@ class JuiceFS(Profile):
         counts = {"cached_bytes": own.bytes, "hits": own.hits, "misses": own.miss}
         return counts | {"hit_bytes": own.hit_bytes, "miss_bytes": own.miss_bytes}
 
-    def traffic(self) -> Traffic | None:
-        own = read_counters(self._root)
-        return own and Traffic(
-            juicefs_files.read_fetched(self._root), own.hit_bytes, own.miss_bytes
-        )
+    def fetched_bytes(self) -> int | None:
+        return juicefs_files.read_fetched(self._root) if read_counters(self._root) else None
 
     def _blocks(self, file: File, ranges: Ranges) -> list[Block] | None:
         blocks = self._layouts.blocks(file, ranges) if self._control else None

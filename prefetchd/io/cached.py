@@ -1,0 +1,104 @@
+"""A job's table in its bucket, with the cache in front."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from ..cache import Cache, Entry, NoRoom, bucket_key
+from ..errors import NotCachedError
+from ..model import File
+from ..ranges import Range, align, split, total
+from ..settings.urls import is_url, split_url
+from ..system.bucket import Bucket
+from .bucket import BucketReader
+
+LONGEST_FETCH = 16 << 20
+
+
+class CachedBucket(BucketReader):
+    """What a planner reads is stored, so that it is fetched once."""
+
+    def __init__(self, table: str, cache: Cache | None) -> None:
+        self._table, self._cache = table, cache
+        self._lock = threading.Lock()
+        self._room = cache.room() if cache else 0  # for a planner's reads, which nobody has claimed
+        self.mount_point: str | None = None  # of the job's own mount, which shows every bucket
+        self.fetched_bytes = 0
+        self._asking = 0
+        self._answered_at = 0.0
+        super().__init__(table)
+
+    @contextlib.contextmanager
+    def _at(self, path: str) -> Iterator[tuple[Bucket, str]]:
+        self._count(asking=1)
+        try:
+            with super()._at(path) as place:
+                yield place
+        finally:
+            self._count(asking=-1)
+
+    def silent_seconds(self) -> float:
+        """For how long the store has been asked, and has sent nothing."""
+        return time.monotonic() - self._answered_at if self._asking else 0
+
+    def outlast_outages(self) -> None:
+        """From now on a fault that may pass is retried for as long as it lasts."""
+        self._tries = None
+        for bucket in self._buckets.values():
+            bucket.tries = None
+
+    def last_fault(self) -> str:
+        return max(bucket.last_fault for bucket in list(self._buckets.values()))
+
+    def for_lance(self, path: str) -> str:
+        scheme, _, rest = path.partition("://")
+        is_shown = self.mount_point and is_url(path) and self._table.startswith(f"{scheme}:")
+        return f"{self.mount_point}/{rest}" if is_shown else path
+
+    def entry(self, file: File) -> Entry:
+        assert self._cache is not None
+        found = self._object(file.path)
+        key = bucket_key(*split_url(file.path), found.size, found.etag or found.mtime_ns)
+        return self._cache.entry(key, found.size, file.path, self._table)
+
+    def fill(self, file: File, span: Range) -> None:
+        """Gets these whole blocks into the cache."""
+
+        def fetch(start: int, stop: int) -> Iterator[memoryview]:
+            with self._at(file.path) as (bucket, key):
+                for piece in bucket.stream(key, self._object(file.path).etag, start, stop):
+                    self._count(len(piece))
+                    yield piece
+
+        try:
+            self.entry(file).fill(span, fetch)
+        except OSError as error:
+            why = "has no room for it" if isinstance(error, NoRoom) else f"fails ({error.strerror})"
+            problem = f"{file.path}: the cache {why}; free its disk, or give another --cache-dir"
+            raise NotCachedError(problem, file.path) from None
+
+    def read(self, file: File, start: int, stop: int) -> bytes:
+        with contextlib.suppress(NotCachedError, OSError):
+            if self._cache and (data := self._through(self._cache, file, start, stop)) is not None:
+                return data
+        self._count(stop - start)
+        return super().read(file, start, stop)
+
+    def _through(self, cache: Cache, file: File, start: int, stop: int) -> bytes | None:
+        entry = self.entry(file)
+        absent = entry.missing(align([(start, stop)], cache.block_size, file.size))
+        with self._lock:
+            if total(absent) > self._room:
+                return None
+            self._room -= total(absent)
+        for span in split(absent, LONGEST_FETCH):
+            self.fill(file, span)
+        return entry.read(start, stop)
+
+    def _count(self, size: int = 0, asking: int = 0) -> None:
+        with self._lock:
+            if asking <= 0 or not self._asking:
+                self._answered_at = time.monotonic()
+            self.fetched_bytes += size
+            self._asking += asking

@@ -1,0 +1,58 @@
+"""What a job asks for, and what each of those who may warm its table must do."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from ..core.requests import Settled
+from ..model import Policy, Selection
+from ..worker.messages import Opened
+from .report import Account
+
+Json = dict[str, Any]
+Progress = Callable[[list[Json]], None]
+Warn = Callable[[str], None]
+REPORT_SECONDS = 5.0  # for each question that is asked only for the last line
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    table: str
+    choice: Mapping[str, Any]  # the selection options that were given
+    wait: bool | None  # None: only where the job could not profit from a warm beside it
+    timeout: float | None  # for all that comes before the job starts
+    socket: str | None
+    cache_dir: str | None
+    cache_size: int | None
+    began: float = field(default_factory=time.monotonic)
+
+    def seconds_left(self) -> float | None:
+        timeout = self.timeout
+        return None if timeout is None else max(self.began + timeout - time.monotonic(), 0)
+
+
+class Warmer(Protocol):
+    subject: Policy  # at the settled version
+    settled: Settled
+    waited: list[Json]  # the statuses that `open` waited for
+
+    def open(self, progress: Progress) -> Opened:
+        """Waits as long as was asked. It holds the lock of what it returns until `close`."""
+
+    def tables(self) -> list[Json]: ...
+
+    def tend(self) -> None: ...
+
+    def account(self) -> Account: ...
+
+    def close(self) -> None: ...
+
+
+def pinned(path: str, selection: Selection, settled: Settled) -> Policy:
+    selection = replace(selection, version=settled.version, tag=None, branch=settled.branch)
+    return Policy(path, path, selection, literal=True)
+
+
+def unviewed(path: str, settled: Settled) -> Opened:
+    return Opened(f"{path}/tree/{settled.branch}" if settled.branch else path, None)

@@ -1,0 +1,161 @@
+"""A table that is named by its URL: the job's own worker, its own mount if it can, and its view."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..core.requests import Settled
+from ..errors import CacheError, MountError, PrefetchError, TimedOutError
+from ..model import Policy, TableStatus
+from ..settings.options import parse_selection, path_or_url
+from ..worker.messages import Opened, Query
+from ..worker.oneshot import OwnWorker
+from . import locks
+from .ask import REPORT_SECONDS, Ask, Json, Progress, Warn, unviewed
+from .mount import OwnMount, has_fuse
+from .report import Account
+
+_RESTART_SECONDS = 20.0
+
+
+def default_cache() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.environ.get("PREFETCHD_CACHE_DIR") or os.path.join(home, "prefetchd")
+
+
+class FromBucket:
+    """Call `close` even if `settle` or `open` fails."""
+
+    def __init__(self, ask: Ask, warn: Warn) -> None:
+        self._ask, self._warn, url = ask, warn, path_or_url(ask.table)
+        self.subject = Policy(
+            url, url, parse_selection({**ask.choice, "partial": True}), literal=True
+        )
+        self.waited: list[Json] = []
+        self._cache = os.path.realpath(ask.cache_dir or default_cache()), ask.cache_size
+        self._worker, self._ids = OwnWorker(None), itertools.count()
+        self._mount: OwnMount | None = None
+        self._opened: Opened = Opened(url, None)
+        self._lock: int | None = None
+        self._earlier_bytes = 0  # that dead workers fetched
+        self._must_resume = self._mount_died = False
+        if has_fuse():
+            with contextlib.suppress(OSError):  # such as no directory to mount on
+                self._mount = OwnMount(url, *self._cache)
+
+    def _query(
+        self,
+        name: str,
+        timeout: float | None,
+        *details: object,
+        progress: Callable[[list[TableStatus]], None] | None = None,
+    ) -> Any:
+        query = Query(next(self._ids), name, self.subject, details)
+        return self._worker.ask(query, timeout, progress)
+
+    def settle(self) -> "FromBucket":
+        self.settled: Settled = self._query("settle", self._ask.seconds_left(), *self._cache)
+        return self
+
+    def open(self, progress: Progress) -> Opened:
+        ask, (version, branch, *_) = self._ask, self.settled
+        selection = replace(
+            self.subject.selection, version=version, branch=branch, tag=self.settled.tag
+        )
+        self.subject, no_mount = replace(self.subject, selection=selection), self._await_mount()
+        try:
+            opened: Opened = self._query(
+                "open", ask.seconds_left(), self._point, bool(ask.wait), None
+            )
+        except CacheError as error:
+            if ask.wait:
+                raise
+            self._end_mount()
+            warning = f"running uncached: {error}"
+            return unviewed(self.subject.path, self.settled)._replace(warnings=(warning,))
+        self._opened = opened
+        for warning in (*no_mount, *opened.warnings):
+            self._warn(warning)
+        if self._opened.directory:
+            self._lock = locks.hold(self._opened.directory)
+            if ask.wait or (ask.wait is None and not self._mount):
+                self._wait(progress)
+        return opened._replace(warnings=())
+
+    @property
+    def _point(self) -> str | None:
+        return self._mount.point if self._mount else None
+
+    def _await_mount(self) -> list[str]:
+        try:
+            if self._mount:
+                self._mount.await_mounting(self._ask.seconds_left())
+        except MountError as error:
+            self._end_mount()
+            return [f"going on without FUSE: {error}"]
+        return []
+
+    def _end_mount(self) -> None:
+        mount, self._mount = self._mount, None
+        if mount:
+            mount.close()
+
+    def _wait(self, progress: Progress) -> None:
+        """Unless a wait was asked for, the job starts with what is there when this goes wrong."""
+        must = bool(self._ask.wait)
+        try:
+            left = self._ask.seconds_left()
+            status = self._query("wait", left, must, progress=lambda _: progress(self.tables()))
+            self.waited = [status.to_json()]
+        except PrefetchError as error:
+            if must:
+                raise
+            why = "the time is up" if isinstance(error, TimedOutError) else error
+            self._warn(f"starting with what is cached so far: {why}")
+            with contextlib.suppress(PrefetchError):
+                self._query("show", REPORT_SECONDS)
+
+    def tables(self) -> list[Json]:
+        return [status.to_json() for status in self._worker.statuses]
+
+    def tend(self) -> None:
+        """A worker or a mount that has died is replaced."""
+        self._mount_died |= bool(self._mount and self._mount.revive())
+        try:
+            self._worker.listen()
+        except PrefetchError:
+            self._earlier_bytes += self._worker.read_bytes
+            self._worker.close()
+            self._worker, self._must_resume = OwnWorker(None), bool(self._opened.directory)
+        if self._must_resume:
+            self._query("settle", _RESTART_SECONDS, *self._cache)
+            self._must_resume = False
+            self._query("open", _RESTART_SECONDS, self._point, False, self._opened.directory)
+
+    def account(self) -> Account:
+        if not self._opened.directory:
+            return Account(notes=["the job read the table uncached"])
+        stats, unselected, fault = self._mount.stats() if self._mount else {}, list[str](), ""
+        with contextlib.suppress(PrefetchError):
+            fault = self._query("fault", REPORT_SECONDS) or stats.get("last_fault", "")
+            unselected = self._query("unselected", REPORT_SECONDS) if stats else []
+        notes = [f"the last fault at the store: {fault}"] if fault else []
+        if self._mount_died:
+            notes.append("the job's mount died, so reads of files that were still cold failed")
+        fetched = self._earlier_bytes + self._worker.read_bytes + stats.get("origin_bytes", 0)
+        return Account(fetched, False, unselected, notes)
+
+    def close(self) -> None:
+        self._worker.close()
+        self._end_mount()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+        if self._opened.directory:
+            from ..cache import sweep
+
+            with contextlib.suppress(OSError):
+                sweep(self._cache[0])

@@ -1,0 +1,20 @@
+"""The locks that keep a job's directories: that of its view and claim, and that of its mount."""
+
+import fcntl
+import os
+
+
+def hold(directory: str) -> int | None:
+    """A descriptor that keeps it while any process has that open. None if it is out of reach."""
+    try:
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if os.fstat(descriptor).st_nlink:
+            return descriptor
+    except OSError:
+        pass  # it is being removed
+    os.close(descriptor)
+    return None
