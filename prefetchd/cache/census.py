@@ -67,4 +67,4 @@ def recount(
     for left in reversed(range(_ROUNDS)):
         shards = [shard for shard in shards if not ledger.recount(shard, count, not left)]
     for shape in empty:
-        shed(data_path(directory, shape.key), shape, ledger, lambda taken, _: ())
+        shed(data_path(directory, shape.key), shape, ledger, (), lambda *_: False)

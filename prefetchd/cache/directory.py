@@ -45,7 +45,7 @@ class Directory:
     """Earlier releases' mounts lock a directory as a standalone one does, and so stay out."""
 
     def __init__(self, path: str, alone: bool, mode: int) -> None:
-        self.path, self._alone, self._mode = path, alone, mode
+        self.path, self.is_alone, self._mode = path, alone, mode
         self._locks: list[int] = []
         self.old_roots: list[str] = []  # the directories of format 1's blocks that are ours to use
         self.old_times: list[int] = []  # which change if an earlier release uses them again
@@ -75,7 +75,7 @@ class Directory:
         path = self.path
         os.makedirs(path, mode=0o700, exist_ok=True)
         try:
-            owner = self._lock(path, self._alone)
+            owner = self._lock(path, self.is_alone)
         except BlockingIOError:
             raise MountError(f"{path} is in use by {self._user()}", path) from None
         others = [name for name in os.listdir(path) if not _HARMLESS.fullmatch(name)]
@@ -103,7 +103,7 @@ class Directory:
     def _user(self) -> str:
         if _format(self.path) == 1:
             return "a mount of an older prefetchd; let that end, or give another --cache-dir"
-        if self._alone:
+        if self.is_alone:
             return "another prefetchd mount, or by a job; give each mount its own --cache-dir"
         return "a `prefetchd mount`; read through that mount, or give another --cache-dir"
 

@@ -20,6 +20,7 @@ _SAMPLE = 4096  # blocks
 _FEWEST_OBJECTS = 64  # in a sample, since the blocks of one are often used together
 _SAMPLES_A_SEARCH = 16
 _TAKEN_OF_A_SAMPLE = 16  # the oldest one in this many
+_FEWEST_TAKEN = 64  # so that the little room that is not kept needs no search at all
 _LASTING_SECONDS = 10.0  # a search is too long to make for every miss that finds no room
 _AWAY = 2**64  # in place of a time, for a block whose keeper is away
 _FORMAT_1 = -(2**64)  # added to a time
@@ -77,7 +78,7 @@ class Eviction:
         self._idle_ns = int(idle_seconds * 1e9)
         self._queue: list[_Victim] = []  # a heap
         self._horizon = 0  # it has all of its sample up to this rank
-        self._is_barren = False  # the last search found nothing
+        self._has_all = False  # whether the last search left out nothing that it found
         self._searched_at, self._revision = 0.0, (-1, -1)
         self._news: list[tuple[Shape, int, int]] = []  # blocks that were stored since
         self._walk = self._walk_round()
@@ -103,7 +104,9 @@ class Eviction:
 
     def note(self, shape: Shape, number: int, used_ns: int) -> None:
         """Of a block that was stored. Any thread may call this."""
-        if used_ns <= self._horizon and len(self._news) < _SAMPLE:
+        if len(self._news) >= _SAMPLE:
+            self._revision = -1, -1  # a search is cheaper by now
+        elif used_ns <= self._horizon:
             self._news.append((shape, number, used_ns))
 
     def _rank_now(self, victim: _Victim) -> int | None:
@@ -118,14 +121,13 @@ class Eviction:
     def _first(self) -> _Victim | None:
         """Of what the last search found."""
         if self._revision != (revision := (self._kept.revision, self._claims.revision)):
-            self._revision, self._queue, self._is_barren = revision, [], False
+            self._revision, self._queue, self._has_all = revision, [], False
         while self._news:
             shape, number, used_ns = self._news.pop()
-            if (rank := self._rank(shape.key, number, TORN + 1, used_ns)) is not None:
-                self._is_barren = False
-                if self._queue:
-                    cost = shape.cost([number])
-                    heapq.heappush(self._queue, _Victim(rank, shape.key, number, cost, False))
+            rank = self._rank(shape.key, number, TORN + 1, used_ns)
+            if rank is not None and (self._queue or self._has_all):
+                victim = _Victim(rank, shape.key, number, shape.cost([number]), False)
+                heapq.heappush(self._queue, victim)
         while self._queue:
             if (rank := self._rank_now(first := self._queue[0])) == first.rank:
                 return first
@@ -134,25 +136,27 @@ class Eviction:
                 heapq.heappush(self._queue, first._replace(rank=rank))
         return None
 
-    def has_victim(self, need: Need, may_search: bool) -> bool:
-        """Raises BlockingIOError if it would have to search, and may not."""
+    def _must_search(self, need: Need) -> bool:
         first = self._first()
         if first and self._allows(need, first.rank):
-            return True
-        is_recent = time.monotonic() < self._searched_at + _LASTING_SECONDS
-        if is_recent and (first or self._is_barren):
             return False
-        if not may_search:
-            raise BlockingIOError
-        self._search(set())
+        is_recent = time.monotonic() < self._searched_at + _LASTING_SECONDS
+        return not (is_recent and (first or self._has_all))
+
+    def has_victim(self, need: Need, may_search: bool) -> bool:
+        """Raises BlockingIOError if it would have to search, and may not."""
+        if self._must_search(need):
+            if not may_search:
+                raise BlockingIOError
+            self._search(need, set())
         return bool(self._queue) and self._allows(need, self._queue[0].rank)
 
     def evict(self, size: int, need: Need, tried: set[tuple[bytes, int]]) -> bool:
         """Goes for `size` bytes. False if nothing is left that has not been `tried`."""
         self._claims.sweep()
-        first = self._first()
-        if first is None or not self._allows(need, first.rank):
-            self._search(tried)
+        # A claim is not refused on the word of an earlier search: others may have stored since.
+        if self._must_search(need) or (need is Need.KEEPER and not self._queue):
+            self._search(need, tried)
         chosen: dict[bytes, set[int]] = {}
         count = len(tried)
         while size > 0 and (first := self._first()) and self._allows(need, first.rank):
@@ -168,20 +172,18 @@ class Eviction:
         return len(tried) > count
 
     def evict_from(self, key: bytes, numbers: set[int], need: Need) -> None:
-        def choose(taken: dict[int, tuple[int, int]], must_copy: bool) -> list[int]:
+        def may_go(number: int, mark: int, used_ns: int) -> bool:
             self._claims.update()  # a later claim's owner cannot yet have seen these blocks
-            # A copy is too dear to make for each block, so then all go that may.
-            wanted = taken if must_copy else numbers & taken.keys()
-            ranks = ((number, self._rank(key, number, *taken[number])) for number in wanted)
-            return [n for n, rank in ranks if rank is not None and self._allows(need, rank)]
+            rank = self._rank(key, number, mark, used_ns)
+            return rank is not None and self._allows(need, rank)
 
         path = data_path(self._directory, key)
         with contextlib.suppress(OSError), reading(path + RECORD, key) as record:
             if record:
-                self.evictions += shed(path, record.shape, self._ledger, choose)
+                self.evictions += shed(path, record.shape, self._ledger, numbers, may_go, True)
 
-    def _walk_round(self) -> Iterator[tuple[list[_Victim], int]]:
-        """Each object's possible victims, and what all its blocks cost."""
+    def _walk_round(self) -> Iterator[tuple[list[_Victim], int, int]]:
+        """Each object's possible victims, and the cost and number of all its blocks."""
         start, directory = os.urandom(1)[0], self._directory  # so that processes differ
         there = set()
         for root in (f"{directory}/objects", *self._old_roots):
@@ -193,7 +195,7 @@ class Eviction:
             for old in format1.listed(self._old_roots, shard):
                 rank = self._old_rank(old)
                 own = [] if rank is None else [_Victim(rank, old.key, old.number, old.cost, True)]
-                yield own, old.cost
+                yield own, old.cost, 1
             for record in census.records(directory, shard):
                 shape, key = record.shape, record.shape.key
                 slots = [slot for slot in record.slots() if slot[1] != ABSENT]
@@ -208,23 +210,24 @@ class Eviction:
                         for r, n in oldest
                     ],
                     shape.cost(slot[0] for slot in slots),
+                    len(slots),
                 )
 
-    def _search(self, tried: set[tuple[bytes, int]]) -> None:
+    def _search(self, need: Need, tried: set[tuple[bytes, int]]) -> None:
         self._claims.sweep()
         self._revision, self._news = (self._kept.revision, self._claims.revision), []
         self._horizon = _AWAY  # so that nothing is missed that is stored meanwhile
         census.recount(self._directory, self._old_roots, self._ledger, self._killed_in())
         size, blocks = self._ledger.totals()
-        found, seen = self._sample(blocks <= _SAMPLE, tried)
+        found, seen = self._sample(blocks <= _SAMPLE, need, tried)
         if seen is not None and seen != size == self._ledger.totals()[0]:
             # Someone else has removed files.
             census.recount(self._directory, self._old_roots, self._ledger, range(SHARDS))
         found.sort()
         count = max(-(-len(found) // _TAKEN_OF_A_SAMPLE), sum(own.rank <= 0 for own in found))
-        self._queue = found[: max(count, _TAKEN_OF_A_SAMPLE if seen is not None else 0)]
-        self._horizon = self._queue[-1].rank if self._queue else _AWAY
-        self._is_barren, self._searched_at = not found, time.monotonic()
+        self._queue = found[: max(count, _FEWEST_TAKEN)]
+        self._has_all, self._searched_at = len(self._queue) == len(found), time.monotonic()
+        self._horizon = _AWAY if self._has_all else self._queue[-1].rank
 
     def _killed_in(self) -> list[int]:
         """The few shards that kills have put in doubt. Many are left to the count at the start."""
@@ -232,19 +235,20 @@ class Eviction:
         return shards if len(shards) <= _SAMPLES_A_SEARCH else []
 
     def _sample(
-        self, is_small: bool, tried: set[tuple[bytes, int]]
+        self, is_small: bool, need: Need, tried: set[tuple[bytes, int]]
     ) -> tuple[list[_Victim], int | None]:
         """Goes on where the last one ended. Also returns the cost of all, if it has seen all."""
         found: list[_Victim] = []
-        objects = 0
+        objects = blocks = 0
         for is_from_start in (True,) if is_small else (False, True):
             if is_from_start:
                 self._walk = self._walk_round()
             seen = 0
-            for victims, cost in self._walk:
+            for victims, cost, count in self._walk:
                 found += (own for own in victims if (own.key, own.number) not in tried)
-                seen, objects = seen + cost, objects + 1
+                seen, objects, blocks = seen + cost, objects + 1, blocks + count
                 is_enough = len(found) >= _SAMPLE and objects >= _FEWEST_OBJECTS
-                if not is_small and (is_enough or (found and objects >= 4 * _SAMPLE)):
+                is_long = blocks >= _SAMPLES_A_SEARCH * _SAMPLE
+                if not is_small and (is_enough or (is_long and (found or need is not Need.KEEPER))):
                     return list(set(found)), None
         return list(set(found)), seen

@@ -60,6 +60,7 @@ class Filling:
         self._for_good, self._used_ns = for_good, used_ns
         self._path = data_path(space.directory, shape.key)
         self._begun: set[int] = set()
+        self._may_be_empty = True
         self._waits = 0  # for other fetchers
 
     def fill(self, numbers: list[int], fetch: Fetch) -> int:
@@ -71,15 +72,14 @@ class Filling:
                 fetched += size
             return fetched
         except BaseException as error:
-            shed(self._path, self._shape, self._space.ledger, self._unfinished)
+            if self._begun or self._may_be_empty:
+                ledger = self._space.ledger
+                shed(self._path, self._shape, ledger, self._begun, lambda _, mark, __: mark == TORN)
             if isinstance(error, _FetchFailed) and error.__cause__:
                 raise error.__cause__ from None
             if isinstance(error, OSError) and not isinstance(error, NoRoom):
                 raise self._space.refusal(error) from None
             raise
-
-    def _unfinished(self, taken: dict[int, tuple[int, int]], must_copy: bool) -> list[int]:
-        return [number for number in self._begun if taken.get(number, (ABSENT,))[0] == TORN]
 
     def _step(self, numbers: list[int], fetch: Fetch) -> tuple[list[int], int]:
         """Writes one run, or waits for one. Returns what is left, and the bytes fetched."""
@@ -137,7 +137,8 @@ class Filling:
         marks = {number: mark for number, mark, _ in files.record.slots(run)}
         if any(mark > TORN for mark in marks.values()):
             return range(0)
-        self._begun.update(run)
+        unnamed = os.fstat(files.record.fd).st_size <= self._shape.slot_at(self._shape.count)
+        self._may_be_empty = unnamed
         while run:
             new = [number for number in run if marks[number] == ABSENT]
             if not new or self._space.reserve(files.record, new, self._need):
@@ -145,7 +146,8 @@ class Filling:
             run = run[: len(run) // 2]
         if not run:
             raise NoRoom(errno.ENOSPC, f"the cache in {self._space.directory} has no room")
-        if os.fstat(files.record.fd).st_size <= self._shape.slot_at(self._shape.count):
+        self._begun.update(run)
+        if unnamed:
             files.record.write_names(*self._names)
         return run
 

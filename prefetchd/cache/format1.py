@@ -68,12 +68,11 @@ def read(block: OldBlock, length: int) -> memoryview | None:
 
 
 def remove(block: OldBlock, ledger: Ledger) -> bool:
-    with ledger.changing(block.key[0]):
-        try:
+    with contextlib.suppress(OSError), ledger.changing(block.key[0]):
+        with contextlib.suppress(FileNotFoundError):
             os.unlink(block.path)
-        except OSError:
-            return False
-        return ledger.add(block.key[0], -block.cost, -1)
+            return ledger.add(block.key[0], -block.cost, -1)
+    return False
 
 
 def remove_if_empty(root: str) -> bool:

@@ -151,10 +151,11 @@ class Ledger:
                 before = self._shard(shard)
                 size, blocks = count(shard)
                 with self._lock:
-                    is_exact = not before[2] and before == self._shard(shard)
-                    is_wrong = [size, blocks] != before[:2]
-                    if is_wrong and (is_exact or (forced and size > before[0])):
-                        self._add(shard, size - before[0], blocks - before[1])
+                    after = self._shard(shard)
+                    is_exact, most = not before[2] and before == after, max(before, after)
+                    is_wrong = [size, blocks] != most[:2]
+                    if is_wrong and (is_exact or (forced and size > most[0])):
+                        self._add(shard, size - most[0], blocks - most[1])
                     if is_exact:
                         write_all(self._fd, self._counted, _COUNTED_AT + 4 * shard)
                     elif is_wrong:

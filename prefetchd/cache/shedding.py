@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 
 from ..errors import os_error
 from . import locks
-from .files import Files, opened, unlink
+from .files import GATE, Files, opened, unlink
 from .layout import RECORD, STAGED, Shape, runs
 from .ledger import Ledger
 from .record import ABSENT, TORN, write_all
@@ -18,50 +18,68 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _fallocate = getattr(_libc, "fallocate64", None) or _libc.fallocate
 _fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
-# Given the blocks that take room, each with its mark and last use, and whether all that stay would
-# have to be copied: those to remove.
-Choice = Callable[[dict[int, tuple[int, int]], bool], Collection[int]]
+MayGo = Callable[[int, int, int], bool]  # of a block's number, mark and last use
 
 
-def shed(path: str, shape: Shape, ledger: Ledger, choose: Choice) -> int:
-    """Returns how many blocks went. `choose` is called while nobody else can open the object."""
+def shed(
+    path: str,
+    shape: Shape,
+    ledger: Ledger,
+    numbers: Collection[int],
+    may_go: MayGo,
+    may_copy: bool = False,
+) -> int:
+    """Removes those of these blocks that may go, and the files if none is left. Returns how many.
+
+    `may_go` is asked while nobody else can open the object. A copy is too dear to make for each
+    block, so if it takes one, all go that may.
+    """
     try:
         with (
             opened(path, shape, True, locks.EXCLUSIVE, _GATE_SECONDS) as files,
             ledger.changing(shape.key[0]),
         ):
-            gone = _shed(files, choose)
+            gone = _shed(files, sorted(numbers), may_go, may_copy)
             ledger.add(shape.key[0], -shape.cost(gone), -len(gone))
             return len(gone)
     except OSError:
         return 0
 
 
-def _shed(files: Files, choose: Choice) -> list[int]:
-    taken = {n: (mark, used) for n, mark, used in files.record.slots() if mark != ABSENT}
-    was_linked, is_busy = files.was_linked(), files.is_being_written()
-    going = sorted(n for n in choose(taken, was_linked) if not files.is_being_written(n))
-    is_fixed = is_busy or os.fstat(files.fd).st_nlink > 1
-    if len(going) == len(taken) and not is_fixed:
+def _going(files: Files, numbers: list[int] | None, may_go: MayGo) -> dict[int, int]:
+    """With their marks."""
+    return {
+        number: mark
+        for number, mark, used_ns in files.record.slots(numbers)
+        if mark != ABSENT and may_go(number, mark, used_ns) and not files.is_being_written(number)
+    }
+
+
+def _shed(files: Files, numbers: list[int], may_go: MayGo, may_copy: bool) -> list[int]:
+    is_in_use = os.fstat(files.fd).st_nlink > 1 or files.is_being_written()
+    going = _going(files, numbers, may_go)
+    if not is_in_use and all(
+        mark == ABSENT or number in going for number, mark, _ in files.record.slots()
+    ):
         unlink(files.path + RECORD, files.path + STAGED, files.path)
-        return going
-    if not going:
-        return going
-    if not was_linked:
+        return list(going)
+    if going and not files.was_linked():
         try:
-            _punch(files, going, any(taken[n][0] != TORN for n in going))
-            return going
+            _punch(files, list(going), any(mark != TORN for mark in going.values()))
+            return list(going)
         except OSError as error:
             if error.errno != errno.EOPNOTSUPP:
                 raise
-    if is_fixed or all(files.is_hole(number) for number in going):
-        going = (
-            [n for n in going if taken[n][0] == TORN and files.is_hole(n)] if is_fixed else going
-        )
-        files.record.mark(going, ABSENT)
-        return going
-    _copy(files, sorted(taken.keys() - going), going)
-    return going
+    unwritten = [number for number, mark in going.items() if mark == TORN and files.is_hole(number)]
+    if is_in_use or not may_copy or len(unwritten) == len(going):
+        files.record.mark(unwritten, ABSENT)
+        return unwritten
+    going = _going(files, None, may_go)
+    if staying := [number for number in files.record.taken() if number not in going]:
+        _copy(files, staying, list(going))
+    else:
+        unlink(files.path + RECORD, files.path + STAGED, files.path)
+    return list(going)
 
 
 def _punch(files: Files, numbers: list[int], were_whole: bool) -> None:
@@ -82,7 +100,7 @@ def _copy(files: Files, staying: list[int], going: list[int]) -> None:
     unlink(staged)
     fd = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
-        locks.take(fd, locks.EXCLUSIVE, 0)  # its gate
+        locks.take(fd, locks.EXCLUSIVE, GATE)
         os.ftruncate(fd, shape.size)
         for number in staying:
             start = number * shape.block_size

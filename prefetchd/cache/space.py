@@ -56,7 +56,7 @@ class Space:
     def _capacity(self) -> int:
         used = self.used
         room = shutil.disk_usage(self.directory).free + used
-        return self._size or int(room * self._share)
+        return self._size or max(int(room * self._share), used if self._home.is_alone else 0)
 
     def recount(self, shards: Iterable[int]) -> None:
         census.recount(self.directory, self.old_roots, self.ledger, shards)

@@ -1,5 +1,6 @@
 """The event loop's way to the cache: at once where that is quick, and else in a thread."""
 
+import contextlib
 import errno
 import os
 import time
@@ -80,19 +81,19 @@ class Stored:
         )
 
     def has_evident_room(self, node: Node, number: int, need: Need) -> bool:
-        try:
+        with contextlib.suppress(OSError):
             return self.entry(node).has_room(number, need, may_search=False)
-        except BlockingIOError:
-            return False
+        return False
 
     async def has_room(self, node: Node, number: int, need: Need) -> bool:
         entry = self.entry(node)
-        try:
-            return entry.has_room(number, need, may_search=False)
-        except BlockingIOError:
+        with contextlib.suppress(OSError):  # a failing disk has none
+            with contextlib.suppress(BlockingIOError):
+                return entry.has_room(number, need, may_search=False)
             return await trio.to_thread.run_sync(
                 entry.has_room, number, need, limiter=self._searching
             )
+        return False
 
     def is_tight(self, spare_bytes: int) -> bool:
         return self._cache.used + spare_bytes > self._cache.capacity

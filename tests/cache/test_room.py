@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from prefetchd.cache import Cache, NoRoom, sweep
+from prefetchd.cache import Cache, NoRoom, eviction, sweep
 from prefetchd.cache.eviction import Need
 from prefetchd.errors import MountError
 from prefetchd.mount.keeping import Keeping
@@ -150,3 +150,17 @@ def test_jobs_and_a_standalone_mount_do_not_share(opening):
     opening(kept=Keeping(BLOCK))
     with pytest.raises(MountError, match="in use"):
         opening()
+
+
+def test_a_scan_through_the_room_beside_a_claim_walks_the_cache_once(
+    opening, claiming, monkeypatch
+):
+    kept, scanned = Thing(cache := opening(10), "a"), Thing(cache, "b", 40)
+    claiming(cache, (kept, kept.whole))
+    kept.fill()
+    listed, really = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(Path(path)) or really(path))
+    monkeypatch.setattr(eviction, "_LASTING_SECONDS", 3600)
+    for number in range(40):
+        scanned.fill(blocks(number, number + 1), need=Need.SEQUENTIAL, for_good=False)
+    assert scanned.present() == [38, 39] and listed.count(kept.path.parent) == 1

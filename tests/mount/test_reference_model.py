@@ -92,8 +92,17 @@ class Walk:
                     block.unlink()
                 elif damage == "truncate":
                     file.truncate(at)
-                else:
-                    os.pwrite(file.fileno(), bytes([sum(os.pread(file.fileno(), 1, at)) ^ 4]), at)
+                elif old := sum(os.pread(file.fileno(), 1, at)):  # or it would make up a block
+                    os.pwrite(file.fileno(), bytes([old ^ 4]), at)
+
+    def damage_all(self):
+        """Which files `evict` hits depends on their hashes, and so may all miss."""
+        for path in self.rig.files():
+            with contextlib.suppress(FileNotFoundError):
+                os.truncate(path, 0)
+        for name in self.names:
+            if (data := outcome((self.rig.origin / name).read_bytes)) is not None:
+                assert self.rig.read(name) == data
 
     def restart(self):
         self.mount.process.send_signal(self.random.choice([signal.SIGTERM, signal.SIGKILL]))
@@ -140,6 +149,8 @@ def test_random_operations(rig, stack, kind, seed):
     weights = {"read": 50, "stat": 8, "list": 8, "replace": 10, "delete": 2, "evict": 6}
     for step in range(1, 901):
         getattr(walk, walk.random.choices(list(weights), list(weights.values()))[0])()
+        if step % 100 == 50:
+            walk.damage_all()
         if step % 200 == 0:
             walk.restart()
         assert rig.stats()["cached_bytes"] <= 12 * BLOCK
