@@ -25,7 +25,7 @@ class Link(NamedTuple):
 
     name: str  # relative to the view's root, and never under another link's name
     path: str  # the file or directory that it stands for, as the source names it
-    items: tuple[Item, ...]
+    items: tuple[Item, ...]  # none if it must always lead to the mount
 
 
 class Layout(NamedTuple):
@@ -59,7 +59,8 @@ class ViewPlanner(Protocol):
         """The view at `root`. Reads nothing.
 
         `local` is read through links, `remote` where the source names it, and all else where it is
-        mounted. The files of one layout may be renamed over those of another, under open readers.
+        mounted, as is a `remote` item that some readers cannot take from another store.
+        The files of one layout may be renamed over those of another, under open readers.
         """
 
     def contents(self, link: Link) -> Mapping[str, FilePlan] | None:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,11 +19,10 @@ _MOUNTS = Mounts()
 _GARBAGE = random.Random(0).randbytes(1 << 16)
 
 
-def sparse_copy(plan, target):
+def sparse_copy(source, plan, target):
     data = bytearray((_GARBAGE * (plan.size // len(_GARBAGE) + 1))[: plan.size])
-    with open(plan.file.real_path, "rb") as source:
-        for start, stop in plan.ranges:
-            data[start:stop] = os.pread(source.fileno(), stop - start, start)
+    for start, stop in plan.ranges:
+        data[start:stop] = source.read(plan.file, start, stop)
     replace_file(target, data)
 
 
@@ -41,14 +39,14 @@ class View:
         self.selection = replace(parse_selection(options), for_view=True)
         if source is None:
             source = Reader(_MOUNTS, table)
-        source.begin(Call())
-        self._source, self._table = source, table
+            source.begin(Call())
+        self.source, self._table = source, table
         self.snapshot = TableWatcher(source, table).find(self.selection.reference)
         self.planner = view_planner(source, table, self.selection, self.snapshot, mounted)
         self.items = self.planner and self.planner.items
 
     def plan(self, selection=None):
-        return Planner(self._source, self._table, selection or self.selection).plan(self.snapshot)
+        return Planner(self.source, self._table, selection or self.selection).plan(self.snapshot)
 
     def lay_out(self, local=None, remote=(), fill=True):
         """Without `fill`, each new name leads to the mount."""
@@ -73,22 +71,35 @@ class View:
             if "" not in contents:
                 name.mkdir()
             for inner, plan in contents.items():
-                sparse_copy(plan, name / inner)
+                sparse_copy(self.source, plan, name / inner)
 
     def fill_as_planned(self):
-        """As a job does: every name leads to the mount, until the plan has brought its contents."""
+        """As a job does: every name leads to the mount, until the plan has brought its contents.
+
+        Returns the links whose items are left on the mount.
+        """
         planned = {plan.path: plan.ranges for plan in self.plan().files}
         left = []
         for link in self.lay_out(fill=False).links:
             contents = self.planner.contents(link)
             if contents is not None and is_within(contents.values(), planned):
                 self.fill(link)
-            else:
+            elif link.items:
                 left.append(link)
         return left
 
+    def is_planned(self, item, planned):
+        return is_within(self.planner.needs(item), planned)
+
     def reading(self, **options):
         return Reading(str(self.root), **options)
+
+
+def scattered(view, rng):
+    """Each item is local, remote or mounted."""
+    places = {item: rng.randrange(3) for item in view.items}
+    local, remote = ([item for item in places if places[item] == own] for own in (0, 1))
+    return view.lay_out(local, remote)
 
 
 def is_within(plans, planned):
@@ -117,7 +128,3 @@ def gone(directory):
         yield
     finally:
         os.rename(hidden, directory)
-
-
-def copy_of(table, home):
-    return str(shutil.copytree(table, home / os.path.basename(table)))

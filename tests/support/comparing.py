@@ -20,6 +20,7 @@ from typing import Any
 
 OLDEST_PYTHON = Path(sys.prefix, "oldest/bin/python")
 FAILED = "failed: "
+_PATIENCE_SECONDS = 100
 _LINEAGE = ["_row_created_at_version", "_row_last_updated_at_version"]
 Digests = dict[str, str]
 
@@ -72,6 +73,11 @@ def _hash(value: Any) -> str:
         for part in _parts(column.combine_chunks()):
             digest.update(part)
     return digest.hexdigest()[:16]
+
+
+def _in_any_order(read: Callable[..., Any], *arguments: Any, **options: Any) -> list[str]:
+    """A query promises no order among rows of equal score."""
+    return sorted(map(repr, read(*arguments, **options).to_pylist()))
 
 
 def _blob_paths(fields: Any, prefix: str = "") -> Iterator[str]:
@@ -131,7 +137,7 @@ def _reads(dataset: Any, reading: Reading) -> dict[str, Callable[[], Any]]:
         if columns is None or {path, path.partition(".")[0]} & set(columns):
             reads[f"blobs {path}"] = partial(_payloads, dataset, path)
     for at, query in enumerate(reading.queries):
-        reads[f"query {at}"] = partial(dataset.to_table, **query)
+        reads[f"query {at}"] = partial(_in_any_order, dataset.to_table, **query)
     return reads
 
 
@@ -155,8 +161,10 @@ def _lancedb_reads(reading: Reading) -> dict[str, Callable[[], Any]]:
         found = found.select(query["columns"]) if query.get("columns") else found
         return found.limit(10 if nearest else 10**6).to_arrow()
 
-    queries = [{"columns": reading.columns}, *reading.queries]
-    return {f"query {at}": partial(search, query) for at, query in enumerate(queries)}
+    reads = {"scan": partial(search, {"columns": reading.columns})}
+    for at, query in enumerate(reading.queries):
+        reads[f"query {at}"] = partial(_in_any_order, search, query)
+    return reads
 
 
 def _tried(work: Callable[[], Any]) -> Any:
@@ -195,17 +203,25 @@ def differences(expected: Digests, found: Digests) -> Digests:
     }
 
 
+def run_reader(argv: Sequence[Any], **options: Any) -> str:
+    """Its output. A process of pylance 0.38 hung once in some 300 runs, so there is a second try."""
+    options = {"capture_output": True, "text": True, "timeout": _PATIENCE_SECONDS, **options}
+    try:
+        done = subprocess.run(argv, **options)
+    except subprocess.TimeoutExpired:
+        done = subprocess.run(argv, **options)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
 def digests_in_child(
     readings: Sequence[Reading], python: str | Path = sys.executable, **options: Any
 ) -> list[Digests]:
     """All in one new process. `options` are for `subprocess.run`."""
     request = json.dumps([asdict(reading) for reading in readings])
-    done = subprocess.run(
-        [python, "-I", __file__], input=request, capture_output=True, text=True, **options
-    )
-    assert done.returncode == 0, done.stderr[-2000:]
-    return json.loads(done.stdout)
+    return json.loads(run_reader([python, "-I", __file__], input=request, **options))
 
 
 if __name__ == "__main__":
-    print(json.dumps([digests(Reading(**spec)) for spec in json.load(sys.stdin)]))
+    print(json.dumps([digests(Reading(**spec)) for spec in json.load(sys.stdin)]), flush=True)
+    os._exit(0)  # without waiting for Lance's threads

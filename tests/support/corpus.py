@@ -51,7 +51,8 @@ class Case:
 class Maker:
     """The directory and the random source of one case, with data shortcuts."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, **defaults: Any) -> None:
+        self.defaults = defaults  # for `write`
         self.home = home
         self.uri = str(home / "t.lance")
         self.rng = np.random.default_rng(zlib.crc32(home.name.encode()))
@@ -97,7 +98,7 @@ class Maker:
     def write(self, table: pa.Table | None = None, **options: Any) -> LanceDataset:
         """Write two fragments (by default) of several pages each."""
         table = self.basic() if table is None else table
-        options = {"max_rows_per_file": ROWS // 2, **PAGING, **options}
+        options = {"max_rows_per_file": ROWS // 2, **PAGING, **self.defaults, **options}
         # Batches are copies: pylance 15 panics on slices of some nested arrays.
         rows = np.arange(len(table))
         parts = [table.take(rows[i : i + BATCH_ROWS]) for i in rows[::BATCH_ROWS]]
@@ -594,8 +595,8 @@ def text_index(m: Maker) -> Case:
     return Case(m.uri, each("id", "doc"), queries=[query])
 
 
-def build(home: Path, name: str) -> Case:
+def build(home: Path, name: str, **defaults: Any) -> Case:
     home.mkdir(parents=True, exist_ok=True)
-    built = CASES[name](Maker(home))
+    built = CASES[name](Maker(home, **defaults))
     built.name = name
     return built

@@ -13,7 +13,7 @@ from ..isolated import isolated
 from ..parts import Part
 from .footer import Footer
 from .fragments import Need
-from .locations import Locations, bypassed, is_remote
+from .locations import Locations, as_uri, bypassed, is_remote
 from .proto import decode
 from .pylance import LanceRefusal, asking_lance, too_old
 from .schema import Schema
@@ -34,15 +34,29 @@ def inline_payloads(footer: Footer) -> Ranges:
     return subtract(((0, footer.tail[0]),), merge(spans))
 
 
+def _own_schema(footer: Footer, path: str) -> Schema:
+    """Here a newer blob is a struct whose children have no ids, marked as the older blobs are."""
+    return Schema([raw for raw in footer.fields() if decode("Field", raw, path).id >= 0], path)
+
+
+def columns_with_payloads(footer: Footer, path: str) -> set[int]:
+    """The indices of the file's columns that may point outside their own pages."""
+    if not (footer.mentions(b"lance-encoding:blob") or footer.mentions(b"lance.blob.")):
+        return set()
+    schema = _own_schema(footer, path)
+    marked = schema.inline_blobs | schema.described_blobs
+    if (stored := schema.stored(footer.column_count)) is None:
+        return set(range(footer.column_count)) if marked else set()
+    return {at for at, column in enumerate(stored) if column.id in marked}
+
+
 def plan_described(
     source: Source, file: File, footer: Footer, need: Need, locations: Locations, gap: int
 ) -> Part:
     """The payloads that the file's descriptors point to, deleted rows' included."""
     assert need.columns is not None
     wanted = need.columns.described_blobs
-    # Here a blob is a struct whose children have no ids, marked as the older blobs are.
-    fields = [raw for raw in footer.fields() if decode("Field", raw, file.path).id >= 0]
-    schema = Schema(fields, file.path)
+    schema = _own_schema(footer, file.path)
     blobs = schema.described_blobs | (schema.inline_blobs & schema.structs)
     holders = {schema.by_id[blob].lineage()[0] for blob in blobs}
     # By position, since a file that was written apart from the table has ids of its own.
@@ -100,7 +114,7 @@ def _descriptors(file: File, names: list[str]) -> list[tuple[int, int, int, int,
     try:
         with asking_lance() as lance:
             quoted = [f"`{name.replace('`', '``')}`" for name in names]
-            reader = lance.file.LanceFileReader(file.real_path, columns=quoted)
+            reader = lance.file.LanceFileReader(as_uri(file.real_path), columns=quoted)
             found = [
                 array
                 for batch in reader.read_all(batch_readahead=1).to_batches()

@@ -71,6 +71,10 @@ class Footer:
         self._load(places.values())
         return {index: self._column(self._bytes(*place)) for index, place in places.items()}
 
+    def mentions(self, text: bytes) -> bool:
+        """Whether the file's own schema has `text` anywhere. Far cheaper than decoding it."""
+        return text in self._bytes(*self._schema)
+
     def fields(self) -> list[bytes]:
         """The file's own schema, which keeps the names that its columns were written with."""
         descriptor = decode("FileDescriptor", self._bytes(*self._schema), self._file.path)

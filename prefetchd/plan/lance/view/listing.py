@@ -76,7 +76,7 @@ class Lister:
             size += len(fragment.rest) + 8
             for file in fragment.files:
                 blobs = sum(item in self._blob_bases for item in file.items if self._blob_bases)
-                count = 1 + min(len(file.items), 3 + blobs)
+                count = 1 + min(len(file.items), 2 + bool(self._inventory.early) + blobs)
                 size += count * (len(file.rest) + len(file.name) + _ENTRY_BYTES)
                 size += len(file.overlay or b"") + len(self._columns(file.shape, (), others=True))
         return size, len(self._manifest.index_section() or b"") + 16 * len(self._manifest.indices())
@@ -97,7 +97,7 @@ class Lister:
         parts += [*self._own_bases(root, local, links), self._bases]
         for item, (id_, is_table) in self._blob_bases.items():
             parts.append(_base(id_, f"{root}/{_blob_name(item)}", is_table))
-        indices = b"".join(self._indices(local, remote, links))
+        indices = b"".join(self._indices(local, links))
         return Listing(b"".join(parts), indices, list(links.values()))
 
     def _entries(
@@ -116,7 +116,10 @@ class Lister:
             yield entry(file.name, file.base_id, (), others=True)
             return
         near = [item for item in file.items if item in local]
-        far = [item for item in file.items if item in remote and item not in local]
+        # pylance up to 4.0 cannot read a legacy file from another store, so those stay mounted.
+        far = [item for item in file.items if file.shape and item in remote and item not in local]
+        if self._inventory.inline_blobs and (link := self._link_for_old_releases(file, near)):
+            links[link.name] = link
         groups: dict[bool, list[Item]] = {}
         for item in near:
             if item.column in self._inventory.described_blobs:
@@ -135,6 +138,15 @@ class Lister:
             yield entry(file.name, places.remote, far, others=False)
         if len(near) + len(far) < (len(file.shape) if file.shape else 1):
             yield entry(file.name, places.mounted, [*near, *far], others=True)
+
+    def _link_for_old_releases(self, file: DataFile, near: Sequence[Item]) -> Link | None:
+        """pylance up to 10.0 looks for a payload under the root, whatever its file's base."""
+        away = self._inventory.inline_blobs & (file.shape or {}).keys()
+        if file.path is None or file.base_id is not None or b"/" in file.name:
+            return None
+        if away <= {item.column for item in near} or not self._mounted(file.path).startswith("/"):
+            return None
+        return Link(f"data/{file.name.decode()}", file.path, ())
 
     def _columns(self, shape: Shape | None, items: Iterable[Item], others: bool) -> bytes:
         """The lists of an entry for the columns of `items`, or for all the others."""
@@ -163,9 +175,8 @@ class Lister:
                 raw = moved.SerializeToString()
             yield delimited(_BASES, raw)
 
-    def _indices(
-        self, local: Collection[Item], remote: Collection[Item], links: dict[str, Link]
-    ) -> Iterator[bytes]:
+    def _indices(self, local: Collection[Item], links: dict[str, Link]) -> Iterator[bytes]:
+        """None is remote, since pylance up to 7.0 cannot read an index from another store."""
         manifest = self._manifest
         section = decode("IndexSection", manifest.index_section() or b"", manifest.path)
         for index, message in zip(manifest.indices(), section.indices, strict=True):
@@ -174,8 +185,7 @@ class Lister:
                 links[link.name] = link
                 message.ClearField("base_id")
             elif places := self._places.get(index.base_id):
-                is_remote = link and link.items[0] in remote
-                message.base_id = places.remote if is_remote else places.mounted
+                message.base_id = places.mounted
             yield delimited(_INDICES, message.SerializeToString())
 
 

@@ -81,9 +81,14 @@ class Needs:
         bases: dict[Item, int | None],
     ) -> dict[Item, Plans | None]:
         buffers = footer.buffers({index for own in indices.values() for index in own})
+        pointing = blobs.columns_with_payloads(footer, file.path)
+        known = self._inventory.inline_blobs | self._inventory.described_blobs
         found: dict[Item, Plans | None] = {}
         for item, own in indices.items():
             assert item.column is not None
+            if item.column not in known and not pointing.isdisjoint(own):
+                found[item] = None  # the table no longer marks it, so no plan has its payloads
+                continue
             spans = [span for index in own for span in buffers[index]]
             if item.column in self._inventory.inline_blobs:
                 spans += blobs.inline_payloads(footer)

@@ -89,6 +89,8 @@ class LanceViewPlanner:
         return Layout(files | {f"_versions/{name}": manifest}, links)
 
     def contents(self, link: Link) -> Mapping[str, FilePlan] | None:
+        if not link.items:
+            return None
         parts = []
         for item in link.items:
             if (plans := self.needs(item)) is None:
@@ -108,7 +110,9 @@ class LanceViewPlanner:
                 own = {"version": self._snapshot.version, "branch": self._snapshot.branch}
                 reference = reference | own | {"manifestSize": manifest_size}
             files[name] = json.dumps(reference).encode()
-        return files
+        # Lance adds a tag or a branch without a commit, so only a file in its place stops that.
+        used = {os.path.dirname(name) for name in files}
+        return files | {name: b"" for name in ("_refs/tags", "_refs/branches") if name not in used}
 
     def _encode(self, root: str, listing: Listing, branch: str | None) -> bytes:
         """Has one size and one set of offsets for each root, since open datasets remember them."""
