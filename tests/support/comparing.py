@@ -204,7 +204,7 @@ def differences(expected: Digests, found: Digests) -> Digests:
 
 
 def run_reader(argv: Sequence[Any], **options: Any) -> str:
-    """Its output. A process of pylance 0.38 hung once in some 300 runs, so there is a second try."""
+    """Its output. pylance 0.38 hung once in some 300 runs, so there is a second try."""
     options = {"capture_output": True, "text": True, "timeout": _PATIENCE_SECONDS, **options}
     try:
         done = subprocess.run(argv, **options)
