@@ -13,8 +13,8 @@ from ..model import File, FilePlan, Steps
 from ..ranges import Range, merge, split, subtract, total
 from .parts import Part, merged_files
 
-_NARROW = (64, 512, 4096)  # bytes a row, for each class of narrow columns
-_METADATA, _WIDE = 0, len(_NARROW) + 1
+NARROW = (64, 512, 4096)  # bytes a row, for each class of narrow columns
+_METADATA, _WIDE = 0, len(NARROW) + 1
 _LARGEST_STEP = 1 << 30  # or a table of one huge fragment would get nothing
 _SLICE = 256 << 20
 
@@ -38,7 +38,7 @@ def _classed(rows: int, parts: Sequence[Part]) -> dict[int, list[FilePlan]]:
         last = _METADATA if part.owned else _WIDE
         taken: dict[File, list[Range]] = defaultdict(list)
         for column, plan in part.owned:
-            class_ = 1 + bisect_left(_NARROW, sizes[column] / rows) if rows else _WIDE
+            class_ = 1 + bisect_left(NARROW, sizes[column] / rows) if rows else _WIDE
             class_ = _METADATA if column is None else class_
             found[class_].append(plan)
             taken[plan.file] += plan.ranges

@@ -49,6 +49,12 @@ class ViewPlanner(Protocol):
     def fetched_without_mount(self) -> Selection:
         """The selection, less the columns that only a mount could serve from the cache."""
 
+    def needs_indices_without_mount(self) -> bool:
+        """Whether the installed reader would not find an index that was left in the bucket."""
+
+    def obstacle_without_mount(self) -> str | None:
+        """Why the installed reader would not find some other part that was left there."""
+
     def needs(self, item: Item) -> tuple[FilePlan, ...] | None:
         """All that any read of `item` can ask for, or None if it can never be local.
 

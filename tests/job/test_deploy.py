@@ -14,9 +14,11 @@ import yaml
 from prefetchd.cli import _COMMANDS
 from prefetchd.settings.config import load_config
 
-from ..support import mounts, slurm
+from ..support import corpus, jobs, mounts, slurm
 from ..support.commands import run
+from ..support.comparing import Reading, differences, digests_in_child
 from ..support.install import CHECKOUT
+from ..support.lakes import ROOT
 from ..support.processes import require
 from ..support.sites import write
 from .test_exec import JOB, mounts_under
@@ -138,3 +140,14 @@ def test_it_runs_on_python_3_10_beside_pylance_0_38(home, wheel, lake):
         before, done = lake.traffic(), run(*words, **options)
         assert done.stdout == f"1 {sum(range(0, 2000, 3))}\n" and "warning" not in done.stderr
         assert ((lake.traffic() - before).gets == 0) == is_cached
+
+    # That release finds neither an index nor a blob that a view has left in the bucket.
+    for name, column in (("scalar_index", "id"), ("blob_v1_2_0", "id")):
+        case = corpus.build(home / name, name)
+        lake.server.upload(case.table, f"train/{name}")
+        with jobs.job(f"{ROOT}/{name}", "-c", column, *words[4:6], **options) as job:
+            assert jobs.is_view(job.path) == (name == "scalar_index")
+            readings = [
+                Reading(str(own), queries=case.queries) for own in (f"{ROOT}/{name}", job.path)
+            ]
+            assert differences(*digests_in_child(readings, old, env=lake.env)) == {}

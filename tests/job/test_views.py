@@ -221,7 +221,7 @@ def test_a_time_series_table_is_read_through_the_mount_or_else_from_its_url(lake
     lake.server.upload(home / "t", "train/t")
     with jobs.job(f"{ROOT}/t", "--wait", env=lake.env) as job:
         if way == "no fuse":
-            assert job.path == f"{ROOT}/t" and "reads it from the store" in job.end()
+            assert job.path == f"{ROOT}/t" and "from the store" in job.end()
             return
         with lake.proxy.frozen():
             for file in (home / "t").rglob("*.parquet"):

@@ -9,14 +9,23 @@ from typing import Any
 _NEEDED = 15  # the release whose filters and blob descriptors the planner follows
 
 
-def too_old(feature: str) -> str | None:
-    """Why `feature` cannot be used beside the installed pylance, if it cannot."""
+def installed() -> str:
+    """The release beside prefetchd, which is usually the job's too."""
     from importlib.metadata import version
 
-    if int((found := version("pylance")).partition(".")[0]) >= _NEEDED:
+    return version("pylance")
+
+
+def is_older_than(release: int) -> bool:
+    return int(installed().partition(".")[0]) < release
+
+
+def too_old(feature: str) -> str | None:
+    """Why `feature` cannot be used beside the installed pylance, if it cannot."""
+    if not is_older_than(_NEEDED):
         return None
     fix = "upgrade it, or install prefetchd in an environment of its own"
-    return f"{feature} needs pylance {_NEEDED} or later, and this is {found}; {fix}"
+    return f"{feature} needs pylance {_NEEDED} or later, and this is {installed()}; {fix}"
 
 
 class LanceRefusal(Exception):

@@ -3,7 +3,7 @@
 from collections import Counter
 from operator import attrgetter
 
-from ...plan.steps import _NARROW
+from ...plan.steps import NARROW
 from ...plan.views import Item, ViewPlanner
 from ...ranges import total
 from ...system.source import Source
@@ -35,7 +35,7 @@ def guess(planner: ViewPlanner, source: Source, room: int, block_size: int) -> s
     room -= sum(
         {i.path: min(i.size or block_size, block_size) for i in columns}.values()
     )  # footers
-    for item in sorted(columns, key=lambda item: row_bytes(item) > _NARROW[-1]):
+    for item in sorted(columns, key=lambda item: row_bytes(item) > NARROW[-1]):
         if (room := room - int(row_bytes(item) * item.rows)) < 0:
             break
         chosen.add(item)

@@ -83,9 +83,13 @@ class _Worker:
         url, selection = policy.path, _as_viewed(policy).selection
         source.mount_point = point
         planner = view_planner(source, url, selection, snapshot, source.for_lance)
-        if planner is None and point is None:
-            why = f"without FUSE, a table such as {url} cannot be read from a cache"
-            return Opened(snapshot.root, None, (f"{why}; the job reads it from the store",))
+        if planner and not point and planner.needs_indices_without_mount():
+            selection = replace(selection, indices=True)
+            planner = view_planner(source, url, selection, snapshot, source.for_lance)
+        why = planner.obstacle_without_mount() if planner and not point else None
+        if not point and (why or planner is None):
+            why = f"without FUSE, {why or 'a table of this kind cannot be read from a cache'}"
+            return Opened(snapshot.root, None, (f"{why}, so the job reads {url} from the store",))
         warnings = tuple(planner.warnings_without_mount) if planner and not point else ()
         selection = planner.fetched_without_mount if planner and not point else selection
         try:

@@ -6,7 +6,7 @@ the manifest is replaced to list it.
 """
 
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 
 from ...cache.views import View
@@ -133,7 +133,7 @@ class OwnView:
             self._view.write(f"{self._name}/{name}", data)
         self._shown = shown
 
-    def _provide(self, links: Sequence[Link], required: Collection[Item]) -> set[Item]:
+    def _provide(self, links: Sequence[Link], required: set[Item]) -> set[Item]:
         """Makes these names with no mount to lean on. Returns the items that must do without."""
 
         def copy(link: Link) -> None:
@@ -144,5 +144,5 @@ class OwnView:
 
         self._link(links)
         left = [link for link in links if link.name not in self._linked]
-        self._source.each(copy, [k for k in left if k.items[0] in required], attrgetter("path"))
+        self._source.each(copy, [k for k in left if set(k.items) & required], attrgetter("path"))
         return {item for link in left if link.name not in self._linked for item in link.items}

@@ -9,7 +9,9 @@ from ....model import FilePlan, Selection, Snapshot
 from ....system.source import Source, is_under, read_json_object
 from ...parts import Part, merged_files
 from ...views import Item, Layout, Link, Mounted
+from ..locations import as_uri
 from ..proto import copy_of
+from ..pylance import installed, is_older_than
 from ..schema import VIRTUAL_COLUMNS
 from ..scope import Opener, Version
 from .inventory import Inventory
@@ -48,6 +50,7 @@ class LanceViewPlanner:
     ) -> None:
         self._snapshot, self._manifest = version.snapshot, version.manifest
         inventory = Inventory(version, selection)
+        self._table, self._inventory = table, inventory
         self._lister = Lister(version, inventory, mounted)
         self.needs = Needs(source, version.locations, inventory, selection.reader_block_size).of
         self.items = inventory.items
@@ -71,6 +74,26 @@ class LanceViewPlanner:
             for name in left_out
         ]
         self.fetched_without_mount = _without(selection, left_out, len(left_out) == len(tops))
+
+    def needs_indices_without_mount(self) -> bool:
+        return len(self._manifest.indices()) > len(self._inventory.indices) and is_older_than(10)
+
+    def obstacle_without_mount(self) -> str | None:
+        """Each release is the first of those that were tried in which it works."""
+        files, blobs = self._inventory.files, self._inventory.inline_blobs
+        parts = [
+            (
+                15,
+                "blobs",
+                any(blobs & (f.shape or {}).keys() - {i.column for i in f.items} for f in files),
+            ),
+            (10, "files by a URL with odd characters", as_uri(self._table) != self._table),
+            (7, "legacy files", any(file.shape is None and not file.items for file in files)),
+        ]
+        for release, part, is_left_out in parts:
+            if is_left_out and is_older_than(release):
+                return f"pylance {installed()} cannot read uncached {part} through a view"
+        return None
 
     def layout(self, root: str, local: Collection[Item], remote: Collection[Item] = ()) -> Layout:
         listing = self._lister.listing(root, set(local), set(remote))
