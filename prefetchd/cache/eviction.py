@@ -199,6 +199,8 @@ class Eviction:
             for record in census.records(directory, shard):
                 shape, key = record.shape, record.shape.key
                 slots = [slot for slot in record.slots() if slot[1] != ABSENT]
+                if not slots:  # left by a kill just after it was made
+                    shed(data_path(directory, key), shape, self._ledger, (), lambda *_: False)
                 ranks = [(self._rank(key, *slot), slot[0]) for slot in slots]
                 with contextlib.suppress(OSError):
                     if os.stat(data_path(directory, key)).st_nlink > 1:

@@ -143,10 +143,14 @@ class Files:
 
 def _enter(path: str, shape: Shape, creating: bool, kind: int, seconds: float) -> int | None:
     """The data file, with its gate held. None if it lost its name meanwhile."""
+
+    def progress() -> int:
+        """Of whoever has shut the gate to copy the file."""
+        return os.fstat(fd).st_ctime_ns if kind == locks.SHARED else 0
+
     fd = os.open(path, _FLAGS | (os.O_CREAT if creating else 0), 0o600)
     try:
-        watched = fd if kind == locks.SHARED else None
-        if not locks.wait(lambda: locks.take(fd, kind, GATE), seconds, watched):
+        if not locks.wait(lambda: locks.take(fd, kind, GATE), seconds, progress):
             raise os_error(errno.EBUSY)
         found = os.fstat(fd)
         if found.st_nlink and found.st_size == shape.size:

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import os
 import struct
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ Fetch = Callable[[int, int], Iterable[Any]]  # gives those bytes as buffers of a
 _WRITEBACK_BYTES = 4 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _MOST_WAITS = 64
+_PROGRESS_SECONDS = 0.1
 _start_writeback = ctypes.CDLL(None).sync_file_range
 _start_writeback.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
 
@@ -129,7 +131,12 @@ class Filling:
         def is_over() -> bool:
             return not locks.is_held(files.fd, FETCHING + run.start, len(run))
 
-        has_ended = locks.wait(is_over, locks.PATIENCE_SECONDS, files.fd)
+        def progress() -> object:
+            """A fetcher's lock starts at the block that it is at, whose last use it keeps new."""
+            start = locks.start_of_other(files.fd, FETCHING + run.start, len(run)) or FETCHING
+            return list(files.record.slots([min(max(start - FETCHING, 0), run[-1])]))
+
+        has_ended = locks.wait(is_over, locks.PATIENCE_SECONDS, progress)
         self._waits = self._waits + 1 if has_ended else _MOST_WAITS
 
     def _reserve(self, files: Files, run: range) -> range:
@@ -155,13 +162,16 @@ class Filling:
         """Each block shows as soon as it is whole, since a reader may be waiting for it."""
         shape, fd = self._shape, files.fd
         at, stop = shape.span(run)
-        number, flushed = run.start, at
+        number, flushed, shown_at = run.start, at, time.monotonic()
         seed, block_stop = shape.seed(number), at + shape.length(number)
         sums: list[int] = []
         lacking = 0  # of the last segment in `sums`
         try:
             for view in _fetched(fetch, at, stop):
                 write_all(fd, view, at)
+                if (now := time.monotonic()) > shown_at + _PROGRESS_SECONDS:
+                    files.record.use(number, time.time_ns())
+                    shown_at = now
                 while view:
                     if not lacking:
                         sums.append(seed + len(sums))

@@ -35,7 +35,8 @@ class Ledger:
         """A count that was made in other `circumstances` is in doubt."""
         self._path, self._fd = path, -1
         self._circumstances = circumstances
-        self._lock, self._counting, self._admitting = (threading.Lock() for _ in range(3))
+        self._lock = threading.RLock()  # over every write too, so that none follows `close`
+        self._counting, self._admitting = threading.Lock(), threading.Lock()
         self.reopen()
 
     def reopen(self) -> None:
@@ -83,7 +84,8 @@ class Ledger:
         return rows
 
     def doubt(self, shard: int) -> None:
-        write_all(self._fd, bytes(4), _COUNTED_AT + 4 * shard)
+        with self._lock:
+            write_all(self._fd, bytes(4), _COUNTED_AT + 4 * shard)
 
     def in_doubt(self) -> list[int]:
         with self._lock:
@@ -169,7 +171,8 @@ class Ledger:
         return os.pread(self._fd, _NEWS_BYTES, 0)
 
     def announce(self) -> None:
-        write_all(self._fd, os.urandom(_NEWS_BYTES), 0)
+        with self._lock:
+            write_all(self._fd, os.urandom(_NEWS_BYTES), 0)
 
     @contextlib.contextmanager
     def admitting(self) -> Iterator[None]:
@@ -178,7 +181,6 @@ class Ledger:
             locks.wait(
                 lambda: locks.take(self._fd, locks.EXCLUSIVE, _ADMISSION_LOCK),
                 locks.PATIENCE_SECONDS,
-                self._fd,
             )
             try:
                 yield

@@ -22,24 +22,31 @@ def take(fd: int, kind: int, start: int, count: int = 1) -> bool:
     return True
 
 
-def is_held(fd: int, start: int, count: int = 1) -> bool:
-    """Through another descriptor."""
+def start_of_other(fd: int, start: int, count: int = 1) -> int | None:
+    """Where a lock starts that another descriptor has on any of these bytes."""
     found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(EXCLUSIVE, os.SEEK_SET, start, count, 0))
-    return bool(_FLOCK.unpack(found)[0] != FREE)
+    kind, _, first, _, _ = _FLOCK.unpack(found)
+    return None if kind == FREE else int(first)
 
 
-def wait(is_ready: Callable[[], bool], seconds: float, watched: int | None = None) -> bool:
-    """False after `seconds`. Those start anew, up to a limit, while the file `watched` changes."""
+def is_held(fd: int, start: int, count: int = 1) -> bool:
+    return start_of_other(fd, start, count) is not None
+
+
+def wait(
+    is_ready: Callable[[], bool], seconds: float, progress: Callable[[], object] = lambda: None
+) -> bool:
+    """False after `seconds`. Those start anew, up to a limit, whenever `progress` changes."""
     if is_ready():
         return True
     started = changed_at = time.monotonic()
-    pause, seen = 0.0005, None
+    pause, seen = 0.0005, progress()
     while True:
         time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
         if is_ready():
             return True
         now = time.monotonic()
-        if watched is not None and seen != (seen := os.fstat(watched).st_ctime_ns):
+        if seen != (seen := progress()):
             changed_at = now
         if now > changed_at + seconds or now > started + _MOST_SECONDS:
             return False

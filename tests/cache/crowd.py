@@ -50,7 +50,7 @@ class User:
 
     def step(self):
         outcome = None
-        with contextlib.suppress(NoRoom, FileNotFoundError):  # such as when it has been cleared
+        with contextlib.suppress(NoRoom, FileNotFoundError, FileExistsError):  # while it is cleared
             outcome = self.pick.choice([self.job, self.miss, self.read])()
         for fd, thing, start, stop in self.links:  # which outlive their claims
             assert os.pread(fd, stop - start, start) == thing.data[start:stop]

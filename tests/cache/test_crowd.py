@@ -79,7 +79,8 @@ def test_no_byte_is_wrong_or_lost_and_the_size_is_kept(opening, stack, tmp_path,
     cache = opening(ROOM)
     assert taken(directory) <= cache.used <= ROOM * COST
     assert_sound(cache)
-    last = Thing(cache, "last", ROOM)
+    Thing(cache, "to be evicted", 1).fill()
+    last = Thing(cache := opening(ROOM), "last", ROOM)
     claim = cache.claim()
     assert claim.admit([[(last.entry, last.whole)]]) and last.fill() == last.size
     claim.close()

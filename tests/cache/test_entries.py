@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import queue
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from prefetchd.cache import NoRoom, locks
+from prefetchd.cache import NoRoom, filling, locks
 from prefetchd.cache.eviction import Need
 
 from ..support import mounts
@@ -83,7 +84,7 @@ def test_a_block_is_fetched_once_however_many_want_it(opening, monkeypatch):
 
     def is_held(*words):
         waiting.add(threading.get_ident())
-        if len(waiting) == len(things) - 1:
+        if len(waiting) >= len(things) - 1:
             all_wait.set()
         return really(*words)
 
@@ -110,6 +111,37 @@ def test_a_fetch_that_a_stopped_or_killed_process_began_is_taken_over(opening, s
         other.communicate("\n")
         assert other.returncode == 0
     assert path.read_bytes() == thing.data and opening().used == 8 * COST
+
+
+def test_a_waiter_sees_the_progress_of_its_fetcher_and_of_no_other(opening, monkeypatch):
+    def wait(is_ready, seconds, progress=None):
+        if is_ready():
+            return True
+        seen = [progress()]
+        for step in (lambda: thing.fill(blocks(6, 8)), *[lambda: advance(100)] * 2):
+            step()
+            seen.append(progress())
+        assert seen[0] == seen[1] != seen[2] != seen[3]
+        sizes.put(4 * BLOCK)
+        return bool(fetcher.result())
+
+    def advance(size):
+        sizes.put(size)
+        written.get(timeout=60)
+
+    def fetch(start, stop):
+        while start < stop:
+            written.put(None)
+            yield thing.data[start : (start := min(start + sizes.get(timeout=60), stop))]
+
+    thing, sizes, written = Thing(opening(), "a"), queue.Queue(), queue.Queue()
+    monkeypatch.setattr(filling, "_PROGRESS_SECONDS", -1)
+    with ThreadPoolExecutor() as pool:
+        fetcher = pool.submit(thing.entry.fill, (0, 4 * BLOCK), fetch)
+        written.get(timeout=60)
+        monkeypatch.setattr(locks, "wait", wait)
+        assert thing.fill(blocks(3, 4)) == 0
+        assert fetcher.result() == 4 * BLOCK
 
 
 def test_a_filler_whose_file_was_unlinked_vouches_for_nothing_in_the_next(opening, stack):
