@@ -61,6 +61,10 @@ def scratch():
     try:
         yield path
     finally:
+        for point in re.findall(
+            rf" ({path}/\S*prefetchd-job-\S+) ", Path("/proc/self/mountinfo").read_text()
+        ):
+            unmount(point)  # of a job that was killed
         if str(path) not in Path("/proc/self/mountinfo").read_text():
             shutil.rmtree(path, ignore_errors=True)
 
