@@ -57,7 +57,16 @@ def _copy(lake: Lake, target: Path, endpoint: object) -> None:
     }
     env = lake.env | {f"RCLONE_S3_{name}": value for name, value in settings.items()}
     source = lake.url.replace("s3://", ":s3:")
-    argv = [program("rclone"), "copy", "-q", "--transfers", "16", source, target]
+    argv = [
+        program("rclone"),
+        "copy",
+        "-q",
+        "--ignore-checksum",
+        "--transfers",
+        "16",
+        source,
+        target,
+    ]
     subprocess.run(argv, env=env, check=True)
 
 

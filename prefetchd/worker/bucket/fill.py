@@ -15,10 +15,11 @@ from ...io.cached import LONGEST_FETCH, CachedBucket
 from ...model import File, FilePlan, Limits, Plan, Policy, Snapshot, TableStatus
 from ...plan.parts import Part, merged_files
 from ...ranges import Range, Ranges, align, intersect, merge, split, subtract, total
+from .courtesy import Courtesy
 from .view import OwnView
 
 _AT_ONCE = 16
-_FETCH_BESIDE_A_JOB = 4 << 20  # a job that needs one of a request's blocks waits for all of it
+_FETCH_BESIDE_A_JOB = 4 << 20  # a job that needs the last block of a request waits for all of it
 _ROUNDS = 3
 _RETRY_SECONDS = 30.0
 _ADVANCE_SECONDS = 0.05
@@ -49,7 +50,7 @@ class Fill:
         self._held: dict[str, Ranges] = {}  # whole blocks, by path
         self._speed = Speedometer()
         self._ended = threading.Event()
-        self._longest = LONGEST_FETCH
+        self._longest, self._courtesy = LONGEST_FETCH, Courtesy(None)
 
     @property
     def is_over(self) -> bool:
@@ -58,6 +59,7 @@ class Fill:
     def start(self, is_alone: bool, is_new: bool) -> None:
         """Returns once the view can be opened. `is_alone`: no job waits for its blocks."""
         self._longest = LONGEST_FETCH if is_alone else _FETCH_BESIDE_A_JOB
+        self._courtesy = Courtesy(None if is_alone else self._source.mount_point)
         room = self._cache.room()
         threading.Thread(target=self._run, name="fill", daemon=True).start()
         if self._view and is_new:
@@ -166,18 +168,20 @@ class Fill:
         return [(own.file, span) for own in wanted for span in split(absent[own], length)]
 
     def _fetch(self, pieces: Sequence[tuple[File, Range]]) -> None:
-        def work() -> None:
+        def work(number: int) -> None:
             try:
                 while left:
+                    self._courtesy.give_way(number)
                     self._fetch_piece(*left.pop())
             except IndexError:
                 return  # another thread took the last
             finally:
                 left.clear()
+                self._courtesy.end()
 
         left, rest = list(reversed(pieces)), _ADVANCE_SECONDS
         with ThreadPoolExecutor(_AT_ONCE) as pool:
-            workers = [pool.submit(work) for _ in pieces[:_AT_ONCE]]
+            workers = [pool.submit(work, number) for number in range(_AT_ONCE)]
             while wait(workers, rest, FIRST_EXCEPTION).not_done and left:
                 started = time.thread_time()
                 self.advance()
