@@ -15,6 +15,7 @@ SUITES = {
     "requests": bucket.requests,
     "hits": bucket.hits,
     "start": bucket.start,
+    "record": bucket.record,
     "partial": partial.builtin,
     "partial-others": partial.others,
     "epochs": views.epochs,

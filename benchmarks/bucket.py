@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -12,14 +13,16 @@ from functools import partial
 from pathlib import Path
 
 import prefetchd
+from prefetchd.cache import Cache
 from prefetchd.cache.files import opened
-from prefetchd.cache.layout import Shape, data_path
-from tests.support import lakes, mounts
+from prefetchd.cache.layout import SLOT, Shape, block_cost, data_path
+from tests.support import jobs, lakes, mounts
+from tests.support.commands import run
 from tests.support.lakes import Lake
-from tests.support.processes import until
+from tests.support.processes import family, until
 from tests.support.sites import site, write
 
-from .report import interleaved, table, timed
+from .report import MIB, interleaved, table, timed
 from .warming import LINK, NAME, rclone_version
 
 # One process's share of shuffled takes. It starts on a line of input, and prints its seconds.
@@ -114,13 +117,14 @@ def _make_up_format_1(cache: Path, count: int) -> None:
         os.mknod(cache / f"blocks/{key[:2]}/{key}-0")
 
 
-def _make_up_format_2(cache: Path, count: int) -> None:
-    """Objects of 25 blocks, which are all in their records and none on the disk."""
-    for _ in range(count // 25):
-        shape = Shape(random.randbytes(16), 25 << 20, 1 << 20)
+def _make_up_format_2(cache: Path, count: int, each: int = 25) -> None:
+    """Objects of `each` blocks, which are all in their records and none on the disk."""
+    for _ in range(count // each):
+        shape = Shape(random.randbytes(16), each << 20, 1 << 20)
         os.makedirs(os.path.dirname(path := data_path(str(cache), shape.key)), exist_ok=True)
         with opened(path, shape, creating=True) as files:
-            files.record.mark(range(shape.count), files.head.synced)
+            slot = SLOT.pack(files.head.synced, time.time_ns()).ljust(shape.slot_bytes, b"\1")
+            os.pwrite(files.record.fd, slot * each, shape.slot_at(0))
 
 
 def start(runs: int, count: int = 500_000) -> None:
@@ -153,3 +157,49 @@ def start(runs: int, count: int = 500_000) -> None:
         ]
         heading = ["Format", "Empty, s", "Full, s", "Ratio", "Counting, s", "Peak bytes a block"]
         table(f"From the start to the first read, with {count:,} blocks", heading, rows)
+
+
+def record(runs: int, count: int = 30_000_000) -> None:
+    """The record takes 144 bytes of disk for each block. Each job fetches its table anew."""
+    full = count * block_cost(MIB)
+    with lakes.lake() as lake:
+        lake.write(4, count=250)
+        large, empty = lake.home / "large", lake.home / "empty"
+        _make_up_format_2(large, count, 1000), os.sync()
+
+        def count_all() -> int:
+            with contextlib.closing(Cache(large, 2 * full)) as cache:
+                until(lambda: not cache.is_counting, limit=600)
+                return cache.used
+
+        def prepared(case: str) -> list[object]:
+            if case == "empty":
+                shutil.rmtree(empty, ignore_errors=True)
+                return [lake.url, "--wait", "--cache-dir", empty]
+            run("cache", "clear", lake.url, "--cache-dir", large)
+            used = count_all()
+            if "uncounted" in case:
+                with contextlib.closing(Cache(large, 2 * full)) as cache:
+                    for shard in range(256):
+                        cache.space.ledger.doubt(shard)
+            size = used if "full" in case else 2 * full
+            return [lake.url, "--wait", "--cache-dir", large, "--cache-size", f"{size}B"]
+
+        def seconds(case: str) -> float:
+            words = prepared(case)
+            return timed(lambda: run("exec", *words, "--", "true", env=lake.env))
+
+        def peak(case: str) -> int:
+            with jobs.job(*prepared(case), env=lake.env) as job:
+                return sum(map(_peak, family(job.process.pid)))
+
+        counting = timed(count_all)
+        cases = ["empty", "counted", "uncounted", "counted, full", "uncounted, full"]
+        times = interleaved(runs, **{case: partial(seconds, case) for case in cases})
+        peaks = {case: peak(case) / MIB for case in cases}
+        rows = [
+            [own, times[own], times[own] - times["empty"], peaks[own], peaks[own] - peaks["empty"]]
+            for own in cases
+        ]
+        title = f"`exec --wait -- true` with {count:,} blocks, which take {counting:.1f} s to count"
+        table(title, ["Cache", "Seconds", "More", "Peak of all processes, MiB", "More"], rows)

@@ -1,7 +1,9 @@
 """The table formats. Nothing above this module knows one from another."""
 
+import functools
 import importlib
 import os
+import re
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple, Protocol
 
@@ -16,6 +18,12 @@ from .watch.timeseries import TimeSeriesWatcher
 
 Found = Mapping[Reference, Snapshot | PrefetchError]
 _CATALOG = "__manifest"
+# The name of a file that only a table has, with the table's directory as its group.
+_IN_A_TABLE = re.compile(
+    r"(.+)/(?:(?:_versions|_transactions|_deletions|_indices|_refs|_timeseries_log)/.+"
+    r"|data/[^/]+\.lance)",
+    re.DOTALL,
+)
 
 
 class _Watcher(Protocol):
@@ -135,6 +143,34 @@ def format_at(source: Source, path: str) -> Format:
             return known
     markers = " nor ".join(known.marker for known in FORMATS.values())
     raise NotYetError(f"{path} is not a table: it has neither {markers}", path)
+
+
+def tables_of(files: Collection[str], tables: Collection[str]) -> dict[str, str]:
+    """The table of each of these paths or URLs, judged by the names alone.
+
+    A branch is part of its table, and a file of no table goes under its directory.
+    """
+    roots = {found[1] for found in map(_IN_A_TABLE.fullmatch, files) if found}
+    roots.update(filter(None, tables))
+
+    def is_table(path: str) -> bool:
+        return path in roots or (
+            path.endswith(".lance") and not path.rpartition("/")[0].endswith(":/")
+        )
+
+    def main_of(root: str) -> str:
+        parents = (root[: found.start()] for found in re.finditer("/tree(?=/)", root))
+        return next(filter(is_table, parents), root)
+
+    @functools.cache
+    def table_above(directory: str) -> str:
+        path = directory
+        while path and not is_table(path):
+            path = path.rpartition("/")[0]
+        return main_of(path) or directory or "/"
+
+    found = {name: table_above(name.rpartition("/")[0]) for name in files}
+    return found | {table: main_of(table) for table in tables if table}
 
 
 def discover(source: Source, policy: Policy, known: Container[str] = ()) -> list[str]:

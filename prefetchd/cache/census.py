@@ -56,8 +56,8 @@ def recount(
     def count(shard: int) -> tuple[int, int]:
         size = blocks = 0
         for record in records(directory, shard):
-            taken = record.taken()
-            size, blocks = size + record.shape.cost(taken), blocks + len(taken)
+            cost, taken = record.held()
+            size, blocks = size + cost, blocks + taken
             if not taken:
                 empty.append(record.shape)
         for block in format1.listed(old_roots, shard):

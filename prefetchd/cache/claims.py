@@ -71,8 +71,9 @@ def sweep(directory: str | os.PathLike[str]) -> list[str]:
 class Claims:
     """All live claims together, as last read. Thread-safe."""
 
-    def __init__(self, directory: str, ledger: Ledger) -> None:
-        self._directory, self._ledger = directory, ledger
+    def __init__(self, directory: str, news: Callable[[], bytes]) -> None:
+        """What `news` gives changes whenever a claim does."""
+        self._directory, self._latest_news = directory, news
         self._lock = threading.Lock()
         self._read_to: dict[str, int] = {}  # of each claim's list
         self._news = b""
@@ -87,7 +88,7 @@ class Claims:
     @property
     def is_outdated(self) -> bool:
         """Only a sweep tells of those that ended with a kill."""
-        return self._news != self._ledger.news()
+        return self._news != self._latest_news()
 
     def update(self) -> None:
         if self.is_outdated:
@@ -95,7 +96,7 @@ class Claims:
 
     def sweep(self) -> None:
         with self._lock:
-            news, live = self._ledger.news(), sweep(self._directory)
+            news, live = self._latest_news(), sweep(self._directory)
             has_ended = bool(self._read_to.keys() - live)
             objects, cost = ({}, 0) if has_ended else (self.objects, self.cost)
             read_to = {path: 0 if has_ended else self._read_to.get(path, 0) for path in live}

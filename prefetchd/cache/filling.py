@@ -14,6 +14,7 @@ from zlib_ng.zlib_ng import crc32
 from . import locks
 from .eviction import Need
 from .files import FETCHING, GATE, WRITING, Files, opened
+from .floor import Reservation
 from .layout import SEGMENT, Shape, data_path, runs
 from .record import ABSENT, TORN, write_all
 from .shedding import shed
@@ -62,6 +63,7 @@ class Filling:
         self._for_good, self._used_ns = for_good, used_ns
         self._path = data_path(space.directory, shape.key)
         self._begun: set[int] = set()
+        self._reservation = Reservation(space.ledger)
         self._may_be_empty = True
         self._waits = 0  # for other fetchers
 
@@ -82,6 +84,8 @@ class Filling:
             if isinstance(error, OSError) and not isinstance(error, NoRoom):
                 raise self._space.refusal(error) from None
             raise
+        finally:
+            self._reservation.set(0)
 
     def _step(self, numbers: list[int], fetch: Fetch) -> tuple[list[int], int]:
         """Writes one run, or waits for one. Returns what is left, and the bytes fetched."""
@@ -148,7 +152,7 @@ class Filling:
         self._may_be_empty = unnamed
         while run:
             new = [number for number in run if marks[number] == ABSENT]
-            if not new or self._space.reserve(files.record, new, self._need):
+            if not new or self._space.reserve(files.record, new, self._need, self._reservation):
                 break
             run = run[: len(run) // 2]
         if not run:
@@ -169,6 +173,7 @@ class Filling:
         try:
             for view in _fetched(fetch, at, stop):
                 write_all(fd, view, at)
+                self._reservation.lower_to(stop - at - len(view))
                 if (now := time.monotonic()) > shown_at + _PROGRESS_SECONDS:
                     files.record.use(number, time.time_ns())
                     shown_at = now

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from .layout import PAGE, SEGMENT, checksums
-from .ledger import Ledger
+from .ledger import Accounting
 
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9]{1,9})(\.new)?")
 
@@ -40,18 +40,19 @@ def find(roots: Sequence[str], key: bytes, number: int) -> OldBlock | None:
     return None
 
 
-def listed(roots: Sequence[str], shard: int) -> Iterator[OldBlock]:
-    """Removes those that a killed mount had begun to write."""
+def listed(roots: Sequence[str], shard: int, tidying: bool = True) -> Iterator[OldBlock]:
+    """If `tidying`, it removes those that a killed mount had begun to write."""
     for root in roots:
         with contextlib.suppress(OSError), os.scandir(f"{root}/{shard:02x}") as entries:
             for entry in entries:
                 if not (name := _NAME.fullmatch(entry.name)):
                     continue
-                if name[3]:
+                if not name[3]:
+                    if block := _block(bytes.fromhex(name[1]), int(name[2]), entry.path):
+                        yield block
+                elif tidying:
                     with contextlib.suppress(OSError):
                         os.unlink(entry.path)
-                elif block := _block(bytes.fromhex(name[1]), int(name[2]), entry.path):
-                    yield block
 
 
 def read(block: OldBlock, length: int) -> memoryview | None:
@@ -67,7 +68,7 @@ def read(block: OldBlock, length: int) -> memoryview | None:
     return whole[skip:] if is_right else None
 
 
-def remove(block: OldBlock, ledger: Ledger) -> bool:
+def remove(block: OldBlock, ledger: Accounting) -> bool:
     with contextlib.suppress(OSError), ledger.changing(block.key[0]):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(block.path)

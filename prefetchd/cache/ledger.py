@@ -10,7 +10,9 @@ import errno
 import os
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from zlib_ng.zlib_ng import crc32
 
@@ -23,9 +25,32 @@ _MOST_ACCOUNTS = 1024
 _SUM = struct.Struct("<qq")  # bytes and blocks
 _ROW = struct.Struct("<qqqq")  # those of one shard, the changes under way, and all changes
 _NEWS_BYTES = 8
+_CLEARED_AT, _CLEARED_BYTES = _NEWS_BYTES, 6  # which any reader of JSON takes as an integer
 _COUNTED_AT, _SUMS_AT = 1024, 4096
 _ROWS_AT, _ROWS_BYTES = _SUMS_AT + _MOST_ACCOUNTS * _SUM.size, SHARDS * _ROW.size
 _ACCOUNT_LOCKS, _SHARD_LOCKS, _ADMISSION_LOCK = 0, _MOST_ACCOUNTS, _MOST_ACCOUNTS + SHARDS
+_COUNTING_LOCK = _ADMISSION_LOCK + 1
+# Each account has a range of this length, and locks a byte of it for each that it has yet to
+# write. So that number dies with its process.
+_UNWRITTEN_LOCKS = 1 << 44
+_COUNTING_PAUSE = 0.05
+
+
+class Accounting(Protocol):
+    """What it takes to remove blocks."""
+
+    def changing(self, shard: int) -> contextlib.AbstractContextManager[None]: ...
+    def add(self, shard: int, size: int, blocks: int) -> bool: ...
+
+
+def mark_cleared(path: str) -> None:
+    """Changes `Ledger.clear_mark`. It needs no account, and so no room on the disk."""
+    with contextlib.suppress(FileNotFoundError):
+        fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
+        try:
+            write_all(fd, os.urandom(_CLEARED_BYTES), _CLEARED_AT)
+        finally:
+            os.close(fd)
 
 
 class Ledger:
@@ -37,6 +62,7 @@ class Ledger:
         self._circumstances = circumstances
         self._lock = threading.RLock()  # over every write too, so that none follows `close`
         self._counting, self._admitting = threading.Lock(), threading.Lock()
+        self._unwritten = 0
         self.reopen()
 
     def reopen(self) -> None:
@@ -56,6 +82,7 @@ class Ledger:
             self._counted = (crc32(repr(state).encode()) | 1).to_bytes(4, "little")
             self._own, self._rows = own, self._settle(own)
             self._sum = [sum(row[at] for row in self._rows) for at in (0, 1)]
+            self.expect(0)
 
     def close(self) -> None:
         with self._lock:
@@ -66,6 +93,25 @@ class Ledger:
     @property
     def is_removed(self) -> bool:
         return not os.fstat(self._fd).st_nlink
+
+    def disk(self) -> os.statvfs_result:
+        return os.fstatvfs(self._fd)
+
+    def expect(self, more: int) -> None:
+        """Changes how many bytes this process has reserved and not yet written."""
+        with self._lock:
+            self._unwritten = size = self._unwritten + more
+            start = (self._own + 1) * _UNWRITTEN_LOCKS
+            if self._fd >= 0 and more < 0:
+                locks.take(self._fd, locks.FREE, start + size, -more)
+            elif self._fd >= 0 and size:
+                locks.take(self._fd, locks.EXCLUSIVE, start, size)
+
+    def unwritten(self) -> int:
+        """Of all live processes."""
+        with self._lock:
+            found = (locks.of_other(self._fd, (n + 1) * _UNWRITTEN_LOCKS) for n in self._accounts())
+            return self._unwritten + sum(length for _, length in filter(None, found))
 
     def _accounts(self) -> range:
         return range((os.fstat(self._fd).st_size - _ROWS_AT) // _ROWS_BYTES)
@@ -93,8 +139,32 @@ class Ledger:
                 if account != self._own and locks.take(self._fd, locks.EXCLUSIVE, account):
                     self._settle(account)
                     locks.take(self._fd, locks.FREE, account)
-            raw = os.pread(self._fd, 4 * SHARDS, _COUNTED_AT)
+            return self._uncounted()
+
+    def _uncounted(self) -> list[int]:
+        raw = os.pread(self._fd, 4 * SHARDS, _COUNTED_AT)
         return [n for n in range(SHARDS) if raw[4 * n : 4 * n + 4] != self._counted]
+
+    def _take(self, kind: int, at: int) -> bool:
+        with self._lock:
+            if self._fd < 0:
+                raise os_error(errno.EBADF)
+            return locks.take(self._fd, kind, at)
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[list[int]]:
+        """The shards that are in doubt, once no other process is getting on with them."""
+        left, changed_at = self._uncounted(), time.monotonic()
+        while left and not self._take(locks.EXCLUSIVE, _COUNTING_LOCK):
+            time.sleep(_COUNTING_PAUSE)
+            if left != (left := self._uncounted()):
+                changed_at = time.monotonic()
+            elif time.monotonic() > changed_at + locks.PATIENCE_SECONDS:
+                break
+        try:
+            yield self._uncounted()
+        finally:
+            self._take(locks.FREE, _COUNTING_LOCK)
 
     def _totals(self) -> tuple[int, int]:
         raw = os.pread(self._fd, len(self._accounts()) * _SUM.size, _SUMS_AT)
@@ -147,7 +217,7 @@ class Ledger:
     def recount(self, shard: int, count: Callable[[int], tuple[int, int]], forced: bool) -> bool:
         """False if it changed meanwhile. If `forced`, a higher count is taken all the same."""
         with self._counting:
-            if not locks.take(self._fd, locks.EXCLUSIVE, _SHARD_LOCKS + shard):
+            if not self._take(locks.EXCLUSIVE, _SHARD_LOCKS + shard):
                 return False
             try:
                 before = self._shard(shard)
@@ -164,11 +234,15 @@ class Ledger:
                         self.doubt(shard)
                 return is_exact
             finally:
-                locks.take(self._fd, locks.FREE, _SHARD_LOCKS + shard)
+                self._take(locks.FREE, _SHARD_LOCKS + shard)
 
     def news(self) -> bytes:
         """Changes whenever a claim does."""
         return os.pread(self._fd, _NEWS_BYTES, 0)
+
+    def clear_mark(self) -> int:
+        """Changes whenever `cache clear` takes a block."""
+        return int.from_bytes(os.pread(self._fd, _CLEARED_BYTES, _CLEARED_AT), "little")
 
     def announce(self) -> None:
         with self._lock:

@@ -22,11 +22,16 @@ def take(fd: int, kind: int, start: int, count: int = 1) -> bool:
     return True
 
 
-def start_of_other(fd: int, start: int, count: int = 1) -> int | None:
-    """Where a lock starts that another descriptor has on any of these bytes."""
+def of_other(fd: int, start: int, count: int = 1) -> tuple[int, int] | None:
+    """The start and length of a lock that another descriptor has on any of these bytes."""
     found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(EXCLUSIVE, os.SEEK_SET, start, count, 0))
-    kind, _, first, _, _ = _FLOCK.unpack(found)
-    return None if kind == FREE else int(first)
+    kind, _, first, length, _ = _FLOCK.unpack(found)
+    return None if kind == FREE else (first, length)
+
+
+def start_of_other(fd: int, start: int, count: int = 1) -> int | None:
+    found = of_other(fd, start, count)
+    return found[0] if found else None
 
 
 def is_held(fd: int, start: int, count: int = 1) -> bool:

@@ -11,13 +11,15 @@ import functools
 import json
 import os
 import struct
+import sys
+from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
 from ..errors import os_error
-from .layout import HEAD_BYTES, SLOT, Shape, runs
+from .layout import HEAD_BYTES, SLOT, Shape, block_cost, runs
 
 ABSENT = 0
 TORN = 1  # it takes room but is not whole: being written, left by a kill, or damaged
@@ -25,6 +27,7 @@ _HEAD = struct.Struct("<QQQQQII")
 _WORD = struct.Struct("<Q")
 _LINKED_AT = HEAD_BYTES - _WORD.size
 _SLOTS_A_READ = 4096
+_MOST_NAME_BYTES = 1 << 16
 
 
 @functools.cache
@@ -80,6 +83,15 @@ class Record:
         line = json.dumps({"name": name, "table": table}).encode() + b"\n"
         write_all(self.fd, line, self.shape.slot_at(self.shape.count))
 
+    def names(self) -> tuple[str, str]:
+        """The object's and its table's. Either may be empty."""
+        raw = os.pread(self.fd, _MOST_NAME_BYTES, self.shape.slot_at(self.shape.count))
+        try:
+            found = json.loads(raw.partition(b"\n")[0])
+            return str(found["name"]), str(found["table"])
+        except (ValueError, LookupError, TypeError):
+            return "", ""
+
     def linked_inode(self) -> int:
         return int.from_bytes(os.pread(self.fd, _WORD.size, _LINKED_AT), "little")
 
@@ -96,6 +108,29 @@ class Record:
                 raw = os.pread(self.fd, size, shape.slot_at(first)).ljust(size, b"\0")
                 words = struct.unpack("<" + f"QQ{(step - 2) * _WORD.size}x" * len(part), raw)
                 yield from zip(part, words[::2], words[1::2], strict=True)
+
+    def _words(self, place: int) -> "array[int]":
+        """That word of every slot, with no step of Python's for each."""
+        shape, words = self.shape, array("Q")
+        for first in range(0, shape.count, _SLOTS_A_READ):
+            size = min(_SLOTS_A_READ, shape.count - first) * shape.slot_bytes
+            raw = os.pread(self.fd, size, shape.slot_at(first)).ljust(size, b"\0")
+            own = memoryview(raw).cast("Q")[place :: shape.slot_bytes // _WORD.size]
+            words.frombytes(own.tobytes())
+        if sys.byteorder == "big":
+            words.byteswap()
+        return words
+
+    def held(self) -> tuple[int, int]:
+        """The cost and number of the blocks that take room."""
+        shape, marks = self.shape, self._words(0)
+        count, whole = len(marks) - marks.count(ABSENT), block_cost(shape.block_size)
+        short = whole - shape.cost([shape.count - 1]) if count and marks[-1] != ABSENT else 0
+        return count * whole - short, count
+
+    def uses(self) -> Iterable[int]:
+        """Also of the blocks that have gone."""
+        return self._words(1)
 
     def taken(self) -> list[int]:
         """The blocks that take room."""

@@ -9,7 +9,7 @@ from ..errors import os_error
 from . import locks
 from .files import GATE, Files, opened, unlink
 from .layout import RECORD, STAGED, Shape, runs
-from .ledger import Ledger
+from .ledger import Accounting
 from .record import ABSENT, TORN, write_all
 
 _GATE_SECONDS = 0.25  # there is usually something else to evict
@@ -24,7 +24,7 @@ MayGo = Callable[[int, int, int], bool]  # of a block's number, mark and last us
 def shed(
     path: str,
     shape: Shape,
-    ledger: Ledger,
+    ledger: Accounting,
     numbers: Collection[int],
     may_go: MayGo,
     may_copy: bool = False,

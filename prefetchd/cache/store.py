@@ -42,19 +42,20 @@ class Cache:
                 self.space = Space(self._home, size, share, kept or Kept(), idle_seconds)
                 stack.callback(self.space.ledger.close)
                 self.sweep()
-                in_doubt = self.space.ledger.in_doubt()
+                self.space.ledger.in_doubt()  # which finds what kills have left
                 stack.pop_all()
         except OSError as error:
             problem = f"cannot keep a cache in {self.directory}: {error.strerror}"
             raise UsageError(f"{problem}; name another with --cache-dir") from None
-        self._counter = threading.Thread(target=self._count, args=(in_doubt, alone), daemon=True)
+        self._counter = threading.Thread(target=self._count, args=(alone,), daemon=True)
         self._counter.start()
         self._counter.join(_COUNT_SECONDS)
 
-    def _count(self, in_doubt: list[int], alone: bool) -> None:
+    def _count(self, alone: bool) -> None:
         space = self.space
         with contextlib.suppress(OSError):  # it was closed meanwhile
-            space.recount(in_doubt)
+            with space.ledger.counting() as shards:
+                space.recount(shards)
             if alone:  # a job has yet to say what it wants to stay
                 space.make_room(0, Need.KEEPER, lambda: space.used <= space.capacity)
 
@@ -64,12 +65,28 @@ class Cache:
         return self._counter.is_alive()
 
     @property
-    def capacity(self) -> int:
+    def size(self) -> int:
+        """The one that was given, or the default."""
         return self.space.capacity
+
+    @property
+    def capacity(self) -> int:
+        """What it can hold just now: its size, or less if its disk is short."""
+        return max(self.space.limit(), 0)
 
     @property
     def used(self) -> int:
         return self.space.used
+
+    @property
+    def is_disk_low(self) -> bool:
+        """Whether less than a tenth of it or 10 GiB is free, whichever is smaller."""
+        return self.space.floor.is_crossed
+
+    def give_back(self) -> None:
+        """Evicts unclaimed blocks while the disk is low, for about half a second at most."""
+        with contextlib.suppress(OSError):  # the disk fails, or the cache was closed
+            self.space.give_back()
 
     def room(self) -> int:
         """What a new claim could be admitted. Each block costs a page more than its bytes."""

@@ -45,3 +45,4 @@ class Uses:
                     for number, mark, used_ns in record.slots(sorted(own)):
                         if mark != ABSENT and used_ns < own[number]:
                             record.use(number, own[number])
+                    os.utime(record.fd)  # the only trace of a use of a block that is dated ahead

@@ -16,6 +16,7 @@ _COMMANDS = {
     "warm": ("warm", "warm a table once"),
     "verify": ("warm", "find the blocks that the cache has lost, and refetch them"),
     "doctor": ("doctor", "say what a mount is, whether it caches, and what to change"),
+    "cache": ("cache", "list what the cache holds, or clear it"),
     "check": ("check", "validate a config and list what each policy matches"),
     "run": ("run", "run the daemon in the foreground"),
     "status": ("status", "show each table's state"),

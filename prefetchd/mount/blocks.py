@@ -21,7 +21,6 @@ class Blocks:
     def __init__(self, fetches: Fetches, stored: Stored) -> None:
         self.fetches, self._stored, self.size = fetches, stored, fetches.size
         self.hits = self.misses = 0
-        self.hit_bytes = self.miss_bytes = 0  # of buffered reads, which leaves out prefetchd's own
         self._refusals = Refusals()
 
     def hit(self, handle: Handle, offset: int, size: int) -> memoryview | None:
@@ -42,7 +41,6 @@ class Blocks:
         if data is not None:
             handle.run_to(offset, offset + stop - start)
             self.hits += 1
-            self.hit_bytes += stop - start
         return data
 
     async def read(self, handle: Handle, offset: int, size: int) -> bytes | memoryview:
@@ -101,12 +99,10 @@ class Blocks:
         need = Need.SEQUENTIAL if run >= min(length, _SEQUENTIAL_BYTES) else Need.RANDOM
         if (data := await self._stored.read(node, number, start, stop)) is not None:
             self.hits += 1
-            self.hit_bytes += 0 if handle.direct else stop - start
             if number <= handle.ahead_to:
                 self._read_ahead(handle, number, run)
             return data
         self.misses += 1
-        self.miss_bytes += 0 if handle.direct else stop - start
         gains = need is Need.SEQUENTIAL or block in fetches.under_way or block in fetches.unstored
         if not (gains or await self._stored.has_room(node, number, need)):
             return None

@@ -9,6 +9,7 @@ from typing import Any
 
 import trio
 
+from ..cache.kept import KeptWriter
 from ..ranges import Ranges, align
 from ..system import attributes
 from ..system.peers import peer_of
@@ -18,10 +19,16 @@ from .views import Views
 
 class Keepers:
     def __init__(
-        self, keeping: Keeping, block_size: int, users: Collection[int], grace: float, views: Views
+        self,
+        keeping: Keeping,
+        listed: KeptWriter,
+        users: Collection[int],
+        grace: float,
+        views: Views,
     ) -> None:
         """A keeper's blocks stay for `grace` seconds after it has gone."""
-        self._keeping, self._block_size, self._grace = keeping, block_size, grace
+        self._keeping, self._block_size, self._grace = keeping, keeping.block_size, grace
+        self._listed, self._publishing = listed, trio.Lock()
         self.users = sorted({0, os.geteuid(), *users})
         self.name = f"prefetchd-mount/{os.urandom(16).hex()}"
         self._listener = trio.socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
@@ -52,6 +59,16 @@ class Keepers:
         self._keeping.mark_away(keeper)
         await trio.sleep(self._grace if keeper.files else 0)
         self._keeping.leave(keeper)
+        await self.publish()
+
+    async def publish(self) -> None:
+        """Tells `cache clear` what is kept."""
+        async with self._publishing:
+            changes = self._keeping.take_changes()
+            try:
+                await trio.to_thread.run_sync(self._listed.write, changes)
+            except (RuntimeError, MemoryError):  # no thread to be had just now
+                self._listed.write(changes)
 
     async def _converse(self, stream: trio.SocketStream, keeper: Keeper) -> None:
         pending = bytearray()
@@ -65,6 +82,7 @@ class Keepers:
                     reply = json.dumps(await self._views.answer(request)).encode()
                 else:
                     self._keep(keeper, request)
+                    await self.publish()  # before the keeper goes on to check its blocks
                     await self._views.give_back()
                 await stream.send_all(reply + b"\n")
 

@@ -24,6 +24,7 @@ class Keeping(Kept):
         self._present: dict[Key, Ranges] = {}  # of all that are not away
         self.bytes = 0  # of those
         self.revision = 0
+        self._changed: set[Key] = set()
 
     def join(self) -> Keeper:
         self._keepers = (*self._keepers, keeper := Keeper())
@@ -35,6 +36,7 @@ class Keeping(Kept):
             if not ranges:
                 del keeper.files[key]
             self._recount(key)
+        self._changed.update(files)
         self.revision += 1
 
     def mark_away(self, keeper: Keeper) -> None:
@@ -45,7 +47,16 @@ class Keeping(Kept):
 
     def leave(self, keeper: Keeper) -> None:
         self._keepers = tuple(other for other in self._keepers if other is not keeper)
+        self._changed.update(keeper.files)
         self.revision += 1
+
+    def take_changes(self) -> dict[Key, Ranges]:
+        """What is now kept of each file that has changed, also for keepers that are away."""
+        changed, self._changed = self._changed, set()
+        return {
+            key: merge(span for own in self._keepers for span in own.files.get(key, ()))
+            for key in changed
+        }
 
     def _recount(self, key: Key) -> None:
         wishes = [own.files[key] for own in self._keepers if key in own.files and not own.is_away]

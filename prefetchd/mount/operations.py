@@ -210,8 +210,8 @@ class Operations(pyfuse3.Operations):
         """`df` shows the cache."""
         reply, cache = pyfuse3.StatvfsData(), self._cache
         reply.f_bsize = reply.f_frsize = 4096
-        reply.f_blocks, reply.f_namemax = cache.capacity // 4096, 255
-        reply.f_bfree = reply.f_bavail = max(cache.capacity - cache.used, 0) // 4096
+        reply.f_blocks, reply.f_namemax = cache.size // 4096, 255
+        reply.f_bfree = reply.f_bavail = max(cache.size - cache.used, 0) // 4096
         return reply
 
     def _stats(self) -> dict[str, object]:
@@ -220,15 +220,15 @@ class Operations(pyfuse3.Operations):
         return {
             "schema": 1,
             "block_size": blocks.size,
-            "capacity": cache.capacity,
+            "capacity": cache.size,
             "cached_bytes": cached_bytes,
             "cached_blocks": cached_blocks,
             "hits": blocks.hits,
             "misses": blocks.misses,
-            "hit_bytes": blocks.hit_bytes,
-            "miss_bytes": blocks.miss_bytes,
             "origin_bytes": blocks.fetches.origin_bytes,
             "evictions": space.eviction.evictions,
+            "clear_mark": space.ledger.clear_mark(),
+            "disk_low": cache.is_disk_low,
             "damaged_blocks": space.damaged,
             "write_errors": space.write_errors,
             "stale_answers": self._tree.questions.stale_answers,

@@ -1,13 +1,17 @@
 """A standalone mount's life: checks, mounting, serving, and unmounting on a signal."""
 
+import contextlib
 import logging
 import os
 import signal
 from dataclasses import dataclass
+from typing import NoReturn
 
 import trio
 
 from ..cache import Cache
+from ..cache.kept import KeptWriter
+from ..cache.places import refuse_network
 from ..errors import MountError, UsageError
 from ..settings.units import format_size
 from ..settings.urls import is_url
@@ -23,6 +27,8 @@ from .session import Session
 from .views import Views
 
 log = logging.getLogger(__name__)
+_TEND_SECONDS = 1.0
+_COMPLAINT_SECONDS = 600
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +59,7 @@ def serve(settings: Settings) -> None:
         raise MountError(
             f"{problem}; name a directory that this user can read", origin.name
         ) from None
+    refuse_network(cache_dir)
     mountpoint.clear(point)
     keeping = Keeping(settings.block_size)
     cache = Cache(
@@ -65,7 +72,8 @@ def serve(settings: Settings) -> None:
     )
     mountpoint.make(point)
     session = Session(point, origin, top, cache, settings.revalidate, settings.allow_other)
-    trio.run(_serve, settings, point, session, cache, keeping)
+    with contextlib.closing(KeptWriter(cache.directory, settings.block_size)) as listed:
+        trio.run(_serve, settings, point, session, cache, keeping, listed)
     cache.close()  # now, since a thread stuck in the origin would keep its lock past our exit
     log.info("unmounted %s", point)
 
@@ -87,16 +95,40 @@ def _origin(settings: Settings, point: str, cache_dir: str) -> Origin:
 
 
 async def _serve(
-    settings: Settings, point: str, session: Session, cache: Cache, keeping: Keeping
+    settings: Settings,
+    point: str,
+    session: Session,
+    cache: Cache,
+    keeping: Keeping,
+    listed: KeptWriter,
 ) -> None:
     views = Views(cache, keeping, point)
-    keepers = Keepers(keeping, settings.block_size, settings.keepers, settings.keep_for, views)
+    keepers = Keepers(keeping, listed, settings.keepers, settings.keep_for, views)
     session.facts |= {"keep_socket": keepers.name, "keepers": keepers.users}
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with session.mounted(keepers.serve) as nursery:
             nursery.start_soon(views.tend)
-            held = f"{format_size(cache.used)} of {format_size(cache.capacity)}"
+            nursery.start_soon(_tend_disk, cache, keepers)
+            held = f"{format_size(cache.used)} of {format_size(cache.size)}"
             held = "being indexed" if cache.is_counting else held
             log.info("mounted %s over %s; cache: %s", point, session.facts["origin"], held)
             notify("READY=1")
             await anext(signals)
+
+
+async def _tend_disk(cache: Cache, keepers: Keepers) -> NoReturn:
+    """Others may fill the disk while nobody reads."""
+
+    def give_back() -> bool:
+        cache.give_back()
+        return cache.is_disk_low
+
+    quiet_until = trio.current_time()
+    while True:
+        with contextlib.suppress(RuntimeError, MemoryError, OSError):  # tried again shortly
+            is_low = await trio.to_thread.run_sync(give_back, abandon_on_cancel=True)
+            if is_low and trio.current_time() >= quiet_until:
+                quiet_until = trio.current_time() + _COMPLAINT_SECONDS
+                log.warning("the disk of %s is nearly full; reading through", cache.directory)
+        await keepers.publish()  # in case the disk refused it before
+        await trio.sleep(_TEND_SECONDS)

@@ -1,4 +1,4 @@
-"""Processes share a cache while they are killed and stopped, and it is copied and cleared."""
+"""Processes share a cache. They are killed and stopped, and it is copied, cleared and removed."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from .crowd import NAMES, ROOM
-from .things import COST, Thing, blocks, start, taken
+from .things import COST, Thing, blocks, clear, start, taken
 
 _USER = "from tests.cache.crowd import main; main(*words)"
 
@@ -29,9 +29,9 @@ def assert_sound(cache):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_no_byte_is_wrong_or_lost_and_the_size_is_kept(opening, stack, tmp_path, seed):
+def test_no_byte_is_wrong_no_claim_is_broken_and_the_size_is_kept(opening, stack, tmp_path, seed):
     def new_user():
-        user = start(stack, _USER, directory, str(pick.random()))
+        user = start(stack, _USER, directory, str(pick.random()), "yes" * is_removing)
         assert user.stdout.readline()
         return user
 
@@ -41,7 +41,9 @@ def test_no_byte_is_wrong_or_lost_and_the_size_is_kept(opening, stack, tmp_path,
         seen.update((user.stdout.buffer.read() or b"").decode().split())
         os.set_blocking(user.stdout.fileno(), True)
         for _ in range(pick.randint(2, most)):
-            assert user.stdout.buffer.readline(), "it has failed"
+            line = user.stdout.buffer.readline()
+            assert line, "it has failed"
+            seen.add(line.decode().strip())
 
     def kill():
         (user := users.pop(0)).kill()
@@ -53,29 +55,35 @@ def test_no_byte_is_wrong_or_lost_and_the_size_is_kept(opening, stack, tmp_path,
         go_on(users[1], 2)
         user.send_signal(signal.SIGCONT)
 
+    def clear_beside():
+        """While one is stopped at whatever it was doing."""
+        users[0].send_signal(signal.SIGSTOP)
+        clear(directory)
+        users[0].send_signal(signal.SIGCONT)
+
     def copy():
         place = tmp_path / f"copy-{pick.random()}"
         subprocess.run(["cp", "-a", directory, place], capture_output=True)
         assert_sound(opening(ROOM, place))
 
     pick, directory, seen = random.Random(seed), tmp_path / "cache", set()
-    users = [new_user() for _ in range(3)]
-    for is_clearing in (True, False):
-        events = [kill, stop, copy] * 3
-        events += [lambda: shutil.rmtree(directory, ignore_errors=True)] * 3 * is_clearing
+    for is_removing in (True, False):
+        users = [new_user() for _ in range(3)]
+        seen.clear()
+        events = [kill, stop, copy, clear_beside] * 3
+        events += [lambda: shutil.rmtree(directory, ignore_errors=True)] * 3 * is_removing
         for event in pick.sample(events, len(events)):
             event()
             for user in users:
                 go_on(user)
-        while not seen >= {"linked", "filled", "read"}:
+        while not seen >= {"linked", "claimed", "filled", "read", "cleared"}:
             go_on(users[0])
         for user in users:
             user.kill()
             assert user.wait() == -9
-        if is_clearing:  # in which some files may have gone and others not, with the ledger there
+        if is_removing:  # in which some files may have gone and others not, with the ledger there
             assert_sound(opening(ROOM))
             shutil.rmtree(directory)
-            users = [new_user() for _ in range(3)]
     cache = opening(ROOM)
     assert taken(directory) <= cache.used <= ROOM * COST
     assert_sound(cache)
@@ -86,3 +94,5 @@ def test_no_byte_is_wrong_or_lost_and_the_size_is_kept(opening, stack, tmp_path,
     claim.close()
     left = {path.name.partition(".")[0] for path in directory.glob("objects/*/*")}
     assert left == {last.path.name} and not os.listdir(directory / "views")
+    assert clear(directory).cleared == ROOM * COST
+    assert cache.used == 0 and not list(directory.glob("objects/*/*"))

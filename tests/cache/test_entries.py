@@ -70,10 +70,15 @@ def test_a_bad_fetch_raises_and_keeps_only_its_whole_blocks(opening, fault):
 
 
 def test_a_full_disk_is_no_room(opening):
-    with mounts.small_disk("400k") as disk:
+    def fetch(start, stop):
+        (disk / "other").write_bytes(bytes(shutil.disk_usage(disk).free - 3 * BLOCK))
+        return thing.fetch(start, stop)
+
+    with mounts.small_disk("1m") as disk:
         thing = Thing(cache := opening(directory=disk / "cache"), "a")
-        with pytest.raises(NoRoom):
-            thing.fill()
+        with pytest.raises(NoRoom, match="No space left"):
+            thing.entry.fill(thing.whole[0], fetch)
+        assert cache.space.write_errors == 1 and cache.space.ledger.unwritten() == 0
         assert 0 < cache.used == taken(cache.directory) == len(thing.present()) * COST
 
 

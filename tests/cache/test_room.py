@@ -3,15 +3,18 @@
 import fcntl
 import os
 import random
+import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from prefetchd.cache import Cache, NoRoom, eviction, sweep
+from prefetchd.cache import Cache, NoRoom, census, eviction, locks, sweep
 from prefetchd.cache.eviction import Need
 from prefetchd.errors import MountError
 from prefetchd.mount.keeping import Keeping
 
+from ..support.processes import until
 from .things import BLOCK, COST, Thing, blocks, start, taken
 
 
@@ -164,3 +167,29 @@ def test_a_scan_through_the_room_beside_a_claim_walks_the_cache_once(
     for number in range(40):
         scanned.fill(blocks(number, number + 1), need=Need.SEQUENTIAL, for_good=False)
     assert scanned.present() == [38, 39] and listed.count(kept.path.parent) == 1
+
+
+def test_of_two_that_open_an_uncounted_cache_one_counts_it(opening, stack, monkeypatch):
+    def held_up(*words):
+        counters.add(threading.get_ident())
+        assert may_count.wait(60)
+        return really(*words)
+
+    Thing(cache := opening(), "a").fill()
+    for shard in range(256):
+        cache.space.ledger.doubt(shard)
+    counters, may_count, really = set(), threading.Event(), census.records
+    monkeypatch.setattr(census, "records", held_up)
+    monkeypatch.setattr(locks, "PATIENCE_SECONDS", 3600)
+    both = [stack.enter_context(closing(Cache(cache.directory, None))) for _ in range(2)]
+    assert all(own.is_counting for own in both)
+    may_count.set()
+    until(lambda: not any(own.is_counting for own in both))
+    assert len(counters) == 1 and not cache.space.ledger.in_doubt() and cache.used == 8 * COST
+
+
+def test_a_count_that_has_stopped_is_taken_over(opening, monkeypatch):
+    monkeypatch.setattr(locks, "PATIENCE_SECONDS", 0.01)
+    (ledger := opening().space.ledger).doubt(7)
+    with ledger.counting() as shards:
+        assert shards == [7] and not opening().space.ledger.in_doubt()

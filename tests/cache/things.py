@@ -1,5 +1,6 @@
 """Made-up objects, whose bytes any process can work out, and caches of small blocks for them."""
 
+import contextlib
 import os
 import random
 import struct
@@ -10,6 +11,9 @@ import zlib
 from pathlib import Path
 
 from prefetchd.cache import Cache, bucket_key
+from prefetchd.cache.clearing import Clearing, Outcome
+from prefetchd.cache.inventory import items
+from prefetchd.cache.visit import visiting
 
 BLOCK = 64 << 10
 COST = BLOCK + 4096
@@ -26,6 +30,17 @@ def open_cache(directory, count=1000, **options):
     while cache.is_counting:
         time.sleep(0.01)
     return cache
+
+
+def clear(directory):
+    """As `prefetchd cache clear` does."""
+    outcome = Outcome()
+    with visiting(directory) as visit:
+        if visit:
+            with contextlib.closing(Clearing(visit)) as clearing:
+                for item in items(visit):
+                    clearing.clear(item, outcome)
+    return outcome
 
 
 def taken(directory):

@@ -4,17 +4,19 @@ import errno
 import hashlib
 import json
 import os
+import shutil
 import signal
 import struct
 import subprocess
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from ..support.commands import run, run_json
-from ..support.mounts import mount_line
-from ..support.processes import require, until
+from ..support.mounts import mount_line, require_fuse, small_disk
+from ..support.processes import NOBODY, clean_environment, require, running, until
 from ..support.sites import MIB, NARROW, reading, start_reader, write
 
 
@@ -146,8 +148,46 @@ def test_a_full_cache_disk_reads_through_and_is_not_called_warm(rig, stack):
     write(rig.origin / "t", count=400)
     with rig.mounted("--cache-size", "1GiB"):
         assert (rig.point / "f").read_bytes() == data
-        assert rig.stats()["origin_bytes"] == 6 * MIB and rig.stats()["write_errors"]
+        assert rig.stats()["origin_bytes"] == 6 * MIB
         assert run_json("warm", rig.point / "t", code=1)["error"]["kind"] == "not_cached"
+
+
+def test_an_idle_mount_gives_back_room_when_another_fills_its_disk(rig, stack):
+    disk = stack.enter_context(small_disk("20m"))
+    rig.cache, data = disk / "cache", rig.put("f", 8 * MIB)
+    with rig.mounted("--cache-size", "1GiB"):
+        for block in range(8):
+            rig.read("f", block * MIB, 1)
+        assert rig.stats()["cached_blocks"] == 8
+        with open(disk / "checkpoint", "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, 11 * MIB)
+        until(lambda: not rig.stats()["disk_low"])
+        assert shutil.disk_usage(disk).free >= 2 * MIB
+        assert rig.stats()["capacity"] == 1 << 30 and rig.stats()["cached_blocks"] >= 6
+        assert rig.read("f") == data
+
+
+def test_a_plain_user_raises_the_request_limit_where_fusectl_is_mounted(rig, home, as_nobody):
+    script = """mkdir $0/dev; mount -t tmpfs none $0/dev; mknod -m 666 $0/dev/fuse c 10 229
+mount --bind $0/dev/fuse /dev/fuse; at=/sys/fs/fuse/connections
+mountpoint -q $at || mount -t fusectl none $at
+exec setpriv --reuid 65534 --regid 65534 --clear-groups "$@"
+"""
+    require_fuse()
+    for directory in (rig.point, rig.cache):
+        directory.mkdir()
+        os.chown(directory, NOBODY["user"], -1)
+    argv = ["unshare", "--mount", "sh", "-ec", script, home, as_nobody["command"], "mount"]
+    argv += [rig.origin, rig.point, "--cache-dir", rig.cache]
+    log, env = home / "log", clean_environment(home)
+    with running(argv, log, lambda: "mounted" in log.read_text(), env=env) as server:
+        lines = Path(f"/proc/{server.pid}/mountinfo").read_text().splitlines()
+        (line,) = (own for own in lines if f" {rig.point} " in own)
+        assert "user_id=65534" in line
+        connection = line.split()[2].partition(":")[2]
+        limit = Path(f"/proc/{server.pid}/root/sys/fs/fuse/connections/{connection}/max_background")
+        most = int(Path("/sys/module/fuse/parameters/max_user_bgreq").read_text())
+        assert int(limit.read_text()) == min(512, most) > 12
 
 
 def test_a_cache_directory_is_never_shared_or_cleared(rig, home):

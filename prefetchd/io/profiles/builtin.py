@@ -109,9 +109,13 @@ class BuiltIn(Profile):
         return True
 
     def evictions(self) -> object:
-        """Later evictions take no kept block, so they need not put a warm table in doubt."""
+        """Later evictions take no kept block, so they need not put a warm table in doubt.
+
+        A clear always does, since a full disk may have kept it from learning what is kept.
+        """
         stats, kept = self._stats(), self._evictions_when_kept
-        return int((stats["evictions"] if kept is None else kept) + stats["damaged_blocks"])
+        lost = (stats["evictions"] if kept is None else kept) + stats["damaged_blocks"]
+        return lost, stats.get("clear_mark")
 
     def _is_over_uncached_rclone(self) -> bool:
         under = current_mount(self.entry.source) if self.entry.source[:1] == "/" else None
@@ -127,6 +131,9 @@ class BuiltIn(Profile):
         if stats["write_errors"]:
             message = f"{stats['write_errors']} blocks could not be written to its cache"
             found.append(Finding("warning", message, "free or repair the cache's disk"))
+        if stats.get("disk_low"):
+            message = "its cache takes no new blocks, since its disk is nearly full"
+            found.append(Finding("warning", message, "free a tenth of that disk, or 10 GiB"))
         if not self.keeps:
             message = "this user's daemon could not have it keep blocks"
             found.append(Finding("note", message, self.advice_for_partial))
