@@ -4,6 +4,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from .control import client
@@ -13,6 +14,7 @@ from .model import FilePlan, Limits, Plan, Policy, Table, TableStatus
 from .settings.options import (
     LIMITS,
     absolute_path,
+    has_own_cache,
     integer,
     parse_choice,
     parse_limits,
@@ -49,6 +51,14 @@ def _request(path: str, options: dict[str, Any]) -> tuple[Policy, Limits]:
     return Policy(path, path, parse_selection(options), literal=True), limits
 
 
+def _cache(directory: StrPath | None, size: int | str | None) -> tuple[str | None, int | None]:
+    return absolute_path(directory) if directory else None, parse_size(str(size)) if size else None
+
+
+def _warn(depth: int, message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=depth)
+
+
 def _checked(status: TableStatus, require_verified: bool) -> TableStatus:
     if not status.verified:
         message = client.unverified(status.to_json())
@@ -76,12 +86,20 @@ def warm(
     *,
     timeout: Duration = None,
     require_verified: bool = False,
+    cache_dir: StrPath | None = None,
+    cache_size: int | str | None = None,
     **options: Any,
 ) -> TableStatus:
     """Warms `columns` of `table` once. `options` are a policy's keys and a mount's limits."""
-    policy, limits = _request(absolute_path(table), {"columns": columns, **options})
-    setup = Setup(limits, {"/": limits}, (policy,))
-    return _checked(ask_worker(setup, Wait(0, policy.name), _seconds(timeout))[0], require_verified)
+    policy, limits = _request(path_or_url(table), {"columns": columns, **options})
+    if has_own_cache(policy.path, *(cache := _cache(cache_dir, cache_size))):
+        from .job.once import warm_once
+
+        status = warm_once(policy, limits, cache, partial(_warn, 4), timeout=_seconds(timeout))
+    else:
+        setup = Setup(limits, {"/": limits}, (policy,))
+        (status,) = ask_worker(setup, Wait(0, policy.name), _seconds(timeout))
+    return _checked(status, require_verified)
 
 
 def wait(
@@ -130,21 +148,10 @@ def use(
     from .job.ask import Ask
     from .job.use import Use
 
-    def warn(message: str) -> None:
-        warnings.warn(message, RuntimeWarning, stacklevel=6)
-
     choice = parse_choice({"columns": columns, **options})
-    cache = cache_dir and absolute_path(cache_dir), cache_size and parse_size(str(cache_size))
-    ask = Ask(
-        text(table),
-        choice,
-        wait,
-        _seconds(timeout),
-        os.fspath(socket or ""),
-        cache[0] or None,
-        cache[1] or None,
-    )
-    with contextlib.closing(Use(ask, warn)) as own:
+    places = os.fspath(socket or ""), *_cache(cache_dir, cache_size)
+    ask = Ask(text(table), choice, wait, _seconds(timeout), *places)
+    with contextlib.closing(Use(ask, partial(_warn, 6))) as own:
         opened = own.start(lambda _: None)
         for status in own.tables:
             _checked(TableStatus.from_json(status), require_verified=False)

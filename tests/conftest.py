@@ -4,6 +4,7 @@ import socket
 import subprocess
 import zlib
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 
@@ -49,6 +50,13 @@ def no_cloud():
             patch.setenv(name, value)
         for name in ("PREFETCHD_CACHE_DIR", "XDG_RUNTIME_DIR"):
             patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_variables():
+    """A planner that runs in a test's process sets some for Lance, which readers would inherit."""
+    with mock.patch.dict(os.environ):
         yield
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 
-from ..errors import MountError, UsageError
+from ..errors import DeniedError, MountError, UsageError
 from . import format1
 
 FORMAT = 2
@@ -78,6 +78,9 @@ class Directory:
             owner = self._lock(path, self.is_alone)
         except BlockingIOError:
             raise MountError(f"{path} is in use by {self._user()}", path) from None
+        # Its owner could put anything in the place of our files, whoever owns those.
+        if not self.is_alone and owner not in (0, os.geteuid()):
+            raise DeniedError(f"{path} belongs to another user; use a cache directory of your own")
         others = [name for name in os.listdir(path) if not _HARMLESS.fullmatch(name)]
         found = _format(path)
         if found is None and others:
@@ -90,8 +93,8 @@ class Directory:
             )
         for name in ("blocks", "objects", "views"):
             with contextlib.suppress(FileNotFoundError):
-                if os.stat(f"{path}/{name}").st_uid != os.geteuid():
-                    raise UsageError(f"{path} is another user's cache; use one of your own")
+                if os.lstat(f"{path}/{name}").st_uid != os.geteuid():
+                    raise DeniedError(f"{path} is another user's cache; use one of your own")
         if found != FORMAT:
             _write_marker(path)
         for name, mode in (("objects", 0o700), ("views", 0o711)):

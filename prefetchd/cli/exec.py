@@ -10,7 +10,6 @@ import json
 import os
 import queue
 import shutil
-import signal
 import socket
 import sys
 import threading
@@ -21,13 +20,15 @@ from typing import NoReturn
 from ..errors import PrefetchError, UsageError
 from ..job import command, locks
 from ..settings import options
-from ..settings.units import parse_size, printable
+from ..settings.units import printable
+from ..system.launch import ignore_notices
 from . import flags
 from .output import complain, conclude
 from .progress import Progress
-from .selection import add_selection, checked_choice, flag
+from .selection import add_cache, add_selection, cache_of, checked_choice
 
 _CLOSING_SECONDS = 20
+_Pair = tuple[socket.socket, socket.socket]
 
 
 def configure_exec(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +40,7 @@ def configure_exec(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="start the command only once the table is warm (default: only without FUSE)",
     )
-    add("--cache-dir", metavar="DIR", help="for a URL (default: $XDG_CACHE_HOME/prefetchd)")
-    add("--cache-size", metavar="SIZE", help="for a URL (default: half of the free space)")
+    add_cache(parser)
     flags.add_timeout(parser)
     flags.add_socket(parser)
     add_selection(parser)
@@ -52,11 +52,13 @@ def exec(args: argparse.Namespace) -> NoReturn:
     if not shutil.which(args.command[0]) and not os.path.exists(args.command[0]):
         complain("error", f"{args.command[0]}: command not found")
         sys.exit(127)
-    ours, theirs = socket.socketpair()
+    # We hold the mount's lifeline too, so that it outlives an attendant that is killed.
+    (ours, theirs), lifeline = socket.socketpair(), socket.socketpair()
     if os.fork() == 0:
         ours.close()
-        _attend(args, theirs)
+        _attend(args, theirs, lifeline)
     theirs.close()
+    lifeline[1].close()
     reply = json.loads(ours.makefile().readline() or "{}")
     if "error" in reply:
         _await_end(ours)
@@ -90,21 +92,13 @@ def _await_end(link: socket.socket) -> None:
         link.recv(1)
 
 
-def _attend(args: argparse.Namespace, link: socket.socket) -> NoReturn:
+def _attend(args: argparse.Namespace, link: socket.socket, lifeline: _Pair) -> NoReturn:
     try:
         os.setsid()
         for descriptor in (0, 1):
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-        # A scheduler signals all of a job's processes, and the command may need time to end.
-        for number in (
-            signal.SIGINT,
-            signal.SIGTERM,
-            signal.SIGHUP,
-            signal.SIGUSR1,
-            signal.SIGUSR2,
-        ):
-            signal.signal(number, lambda *_: None)
-        _serve(args, link)
+        ignore_notices()  # as all that it starts then does, from the first moment
+        _serve(args, link, lifeline)
     except PrefetchError as error:
         _tell(link, {"error": error.to_json()})
     except OSError:
@@ -114,7 +108,7 @@ def _attend(args: argparse.Namespace, link: socket.socket) -> NoReturn:
     os._exit(0)
 
 
-def _serve(args: argparse.Namespace, link: socket.socket) -> None:
+def _serve(args: argparse.Namespace, link: socket.socket, lifeline: _Pair) -> None:
     from ..job.ask import Ask
     from ..job.use import Use
 
@@ -135,12 +129,7 @@ def _serve(args: argparse.Namespace, link: socket.socket) -> None:
 
     ends: queue.SimpleQueue[None] = queue.SimpleQueue()
     threading.Thread(target=listen, daemon=True).start()
-    parsers = {
-        "cache_dir": options.absolute_path,
-        "cache_size": options.quantity(parse_size, "1MiB"),
-    }
-    cache = options.parse_values({key: getattr(args, key) for key in parsers}, parsers, flag)
-    places = args.socket, cache.get("cache_dir"), cache.get("cache_size")
+    places = args.socket, *cache_of(args), lifeline
     ask = Ask(options.text(args.table), checked_choice(args), args.wait, args.timeout, *places)
     with contextlib.closing(Use(ask, lambda message: complain("warning", message))) as use:
         with (progress := Progress([])):

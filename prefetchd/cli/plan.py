@@ -22,7 +22,7 @@ def configure_plan(parser: argparse.ArgumentParser) -> None:
 
 
 def plan(args: argparse.Namespace) -> None:
-    policy, setup = read_subject(args, may_be_url=True)
+    policy, setup = read_subject(args)
     plans: list[Plan] = ask_worker(setup, Query(0, "plan", policy), args.timeout)
     for one in plans:
         for warning in one.warnings:

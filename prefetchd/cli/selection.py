@@ -1,10 +1,11 @@
-"""The flags that select a part of a table."""
+"""The flags that select a part of a table, and the cache for it."""
 
 import argparse
 from collections.abc import Collection
 from typing import Any
 
 from ..settings import options
+from ..settings.units import parse_size
 
 _SPELLINGS = {"blobs": "--no-blobs", "map_bases": "--map-base"}
 _NAME_LISTS = ("columns", "exclude_columns")
@@ -43,3 +44,18 @@ def chosen_in(args: argparse.Namespace) -> dict[str, Any]:
 
 def checked_choice(args: argparse.Namespace) -> dict[str, Any]:
     return options.parse_choice(chosen_in(args), flag)
+
+
+def add_cache(parser: argparse.ArgumentParser) -> None:
+    add, default = parser.add_argument, "$PREFETCHD_CACHE_DIR, else $XDG_CACHE_HOME/prefetchd"
+    add("--cache-dir", metavar="DIR", help=f"for a URL ({default}); with a path, cache that too")
+    add("--cache-size", metavar="SIZE", help="for all of that cache (half of the free space)")
+
+
+def cache_of(args: argparse.Namespace) -> tuple[str | None, int | None]:
+    parsers = {
+        "cache_dir": options.absolute_path,
+        "cache_size": options.quantity(parse_size, "1MiB"),
+    }
+    given = options.parse_values({key: getattr(args, key) for key in parsers}, parsers, flag)
+    return given.get("cache_dir"), given.get("cache_size")

@@ -13,7 +13,9 @@ from .selection import add_selection, chosen_in, flag
 
 
 def add_subject(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("table", metavar="TABLE", help="a path, or with --config a policy's name")
+    parser.add_argument(
+        "table", metavar="TABLE", help="a path, a URL, or with --config a policy's name"
+    )
     parser.add_argument("--config", metavar="FILE", help="take the selection and limits from here")
     add_selection(parser)
     group = parser.add_argument_group("limits")
@@ -22,12 +24,12 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag(key), metavar=option.metavar, help=option.help)
 
 
-def read_subject(args: argparse.Namespace, may_be_url: bool = False) -> tuple[Policy, Setup]:
+def read_subject(args: argparse.Namespace) -> tuple[Policy, Setup]:
     given, chosen = {k: v for k, v in vars(args).items() if v is not None}, chosen_in(args)
     limited = {key: given[key] for key in options.LIMITS if key in given}
     overrides = options.parse_values(limited, options.parsers_of(options.LIMITS), flag)
     if args.config is None:
-        path = (options.path_or_url if may_be_url else options.absolute_path)(args.table)
+        path = options.path_or_url(args.table)
         policy = Policy(path, path, options.parse_selection(chosen, flag), literal=True)
         limits = Limits(**overrides)
         return policy, Setup(limits, {"/": limits})

@@ -1,21 +1,25 @@
 """`prefetchd warm` and `prefetchd verify`."""
 
 import argparse
+from functools import partial
 from typing import Any, Literal
 
 from ..core.requests import Wait
 from ..errors import OverBudgetError, PrefetchError, UsageError
 from ..model import TableStatus
+from ..settings.options import has_own_cache
 from ..settings.units import format_size, printable
 from ..worker.oneshot import ask_worker
 from .flags import add_outcome
-from .output import conclude, failed, pass_on_warnings, print_json
+from .output import complain, conclude, failed, pass_on_warnings, print_json
 from .progress import Progress
+from .selection import add_cache, cache_of
 from .subject import add_subject, read_subject
 
 
 def configure_warm(parser: argparse.ArgumentParser) -> None:
     add_subject(parser)
+    add_cache(parser)
     add_outcome(parser)
 
 
@@ -33,14 +37,25 @@ def verify(args: argparse.Namespace) -> None:
 def _once(args: argparse.Namespace, mode: Literal["warm", "verify"]) -> None:
     policy, setup = read_subject(args)
     progress = Progress([TableStatus(policy.name, policy.path).to_json()])
+    cache = cache_of(args)
+
+    def show(statuses: list[TableStatus]) -> None:
+        progress.show([status.to_json() for status in statuses])
+
     try:
         with progress:
-            statuses = ask_worker(
-                setup._replace(policies=(policy,), mode=mode),
-                Wait(0, policy.name),
-                args.timeout,
-                lambda statuses: progress.show([status.to_json() for status in statuses]),
-            )
+            if has_own_cache(policy.path, *cache):
+                from ..job.once import warm_once
+
+                given = policy, setup.limits, cache, partial(complain, "warning")
+                statuses = [
+                    warm_once(
+                        *given, verifying=mode == "verify", timeout=args.timeout, progress=show
+                    )
+                ]
+            else:
+                setup = setup._replace(policies=(policy,), mode=mode)
+                statuses = ask_worker(setup, Wait(0, policy.name), args.timeout, show)
         progress.tables = [status.to_json() for status in statuses]
         conclude(progress.tables, args.require_verified)
     except PrefetchError as error:

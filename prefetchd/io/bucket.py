@@ -1,4 +1,4 @@
-"""The `Source` for a table that is named by its URL, with nothing mounted."""
+"""The `Source` for a table that is named by its URL, or for a directory that is read like one."""
 
 import os
 import threading
@@ -13,6 +13,7 @@ from ..errors import FileMissingError, PrefetchError, ReadError, UnreachableErro
 from ..model import File
 from ..settings.urls import is_url, split_url
 from ..system.bucket import PAGE, Bucket, Object
+from ..system.folder import Folder
 from ..system.source import Polling, Source
 from .pool import alive
 
@@ -25,12 +26,14 @@ _TRIES = 6
 
 
 class BucketReader(Source):
-    """Paths are URLs. A table may keep files in other buckets. It asks about each object once."""
+    """A table may keep files in other buckets. It asks about each object once."""
 
     def __init__(self, table: str) -> None:
         url, prefix = split_url(table)
         self._tries: int | None = _TRIES
-        self._buckets = {url: Bucket(url, _TRIES)}
+        self._at_once = _AT_ONCE
+        self._is_remote = is_url(table)
+        self._buckets: dict[str, Bucket | Folder] = {url: Bucket(url, _TRIES) if url else Folder()}
         self._objects: dict[str, Object] = {}
         # Asked along with the probe, since each round trip delays a job's start.
         self._early = {path: self._listing_soon(path) for path in (table, f"{table}/_versions")}
@@ -55,9 +58,9 @@ class BucketReader(Source):
         return found
 
     @contextmanager
-    def _at(self, path: str) -> Iterator[tuple[Bucket, str]]:
-        if not is_url(path):
-            raise UnreachableError(f"{path} is in no bucket, so it is not fetched with one", path)
+    def _at(self, path: str) -> Iterator[tuple[Bucket | Folder, str]]:
+        if is_url(path) != self._is_remote:
+            raise UnreachableError(f"{path} is not where its table is, so it is not fetched", path)
         url, key = split_url(path)
         if url not in self._buckets:
             self._buckets[url] = Bucket(url, self._tries)
@@ -80,8 +83,10 @@ class BucketReader(Source):
         return File(path, found.size, found.mtime_ns, self.for_lance(path))
 
     def signature(self, path: str) -> object | None:
-        if path in self._early or not is_url(path):
-            return self.names(path) if is_url(path) else os.path.exists(path) or None
+        if path in self._early:
+            return self.names(path)
+        if self._is_remote and not is_url(path):
+            return os.path.exists(path) or None
         try:
             return self._object(path) if split_url(path)[1] else True
         except FileMissingError:
@@ -113,7 +118,7 @@ class BucketReader(Source):
         for directory, count in Counter(own.rpartition("/")[0] for own in unknown).items():
             if count >= _HEADS_A_LISTING:
                 self._sample(directory, count // _HEADS_A_LISTING)
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with ThreadPoolExecutor(self._at_once) as pool:
             for _ in pool.map(work, items):
                 alive()
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from ..cache import Cache, Entry, NoRoom, bucket_key
 from ..errors import NotCachedError
-from ..model import File
+from ..model import File, FilePlan, Limits
 from ..ranges import Range, align, split, total
 from ..settings.urls import is_url, split_url
 from ..system.bucket import Bucket
+from ..system.folder import Folder
 from .bucket import BucketReader
 
 LONGEST_FETCH = 16 << 20
@@ -25,12 +26,14 @@ class CachedBucket(BucketReader):
         self._room = cache.room() if cache else 0  # for a planner's reads, which nobody has claimed
         self.mount_point: str | None = None  # of the job's own mount, which shows every bucket
         self.fetched_bytes = 0
+        self._rate: int | None = None
+        self._paid_at = 0.0
         self._asking = 0
         self._answered_at = 0.0
         super().__init__(table)
 
     @contextlib.contextmanager
-    def _at(self, path: str) -> Iterator[tuple[Bucket, str]]:
+    def _at(self, path: str) -> Iterator[tuple[Bucket | Folder, str]]:
         self._count(asking=1)
         try:
             with super()._at(path) as place:
@@ -42,6 +45,15 @@ class CachedBucket(BucketReader):
         """For how long the store has been asked, and has sent nothing."""
         return time.monotonic() - self._answered_at if self._asking else 0
 
+    def limit(self, limits: Limits) -> None:
+        self._at_once, self._rate = limits.concurrency or self._at_once, limits.rate
+
+    def _pay(self, size: int) -> None:
+        if self._rate:
+            with self._lock:
+                self._paid_at = until = max(self._paid_at, time.monotonic()) + size / self._rate
+            time.sleep(max(until - time.monotonic(), 0))
+
     def outlast_outages(self) -> None:
         """From now on a fault that may pass is retried for as long as it lasts."""
         self._tries = None
@@ -52,9 +64,9 @@ class CachedBucket(BucketReader):
         return max(bucket.last_fault for bucket in list(self._buckets.values()))
 
     def for_lance(self, path: str) -> str:
-        scheme, _, rest = path.partition("://")
-        is_shown = self.mount_point and is_url(path) and self._table.startswith(f"{scheme}:")
-        return f"{self.mount_point}/{rest}" if is_shown else path
+        scheme, _, rest = path.partition("://") if is_url(path) else ("", "", path[1:])
+        is_shown = self._table.startswith(f"{scheme}:" if scheme else "/")
+        return f"{self.mount_point}/{rest}" if self.mount_point and is_shown else path
 
     def entry(self, file: File) -> Entry:
         assert self._cache is not None
@@ -71,12 +83,18 @@ class CachedBucket(BucketReader):
                     self._count(len(piece))
                     yield piece
 
+        self._pay(span[1] - span[0])
         try:
             self.entry(file).fill(span, fetch)
         except OSError as error:
             why = "has no room for it" if isinstance(error, NoRoom) else f"fails ({error.strerror})"
             problem = f"{file.path}: the cache {why}; free its disk, or give another --cache-dir"
             raise NotCachedError(problem, file.path) from None
+
+    def check(self, plan: FilePlan) -> None:
+        """Reads what is cached of it. A block that fails its checksums counts as absent."""
+        entry = self.entry(plan.file)
+        entry.held(entry.shape.numbers(plan.ranges), None, trusting=False)
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         with contextlib.suppress(NotCachedError, OSError):
@@ -86,13 +104,14 @@ class CachedBucket(BucketReader):
         return super().read(file, start, stop)
 
     def _through(self, cache: Cache, file: File, start: int, stop: int) -> bytes | None:
-        entry = self.entry(file)
-        absent = entry.missing(align([(start, stop)], cache.block_size, file.size))
+        entry, blocks = self.entry(file), align([(start, stop)], cache.block_size, file.size)
+        if (data := entry.read(start, stop)) is not None:
+            return data
         with self._lock:
-            if total(absent) > self._room:
+            if total(blocks) > self._room:
                 return None
-            self._room -= total(absent)
-        for span in split(absent, LONGEST_FETCH):
+            self._room -= total(blocks)
+        for span in split(entry.missing(blocks), LONGEST_FETCH):
             self.fill(file, span)
         return entry.read(start, stop)
 

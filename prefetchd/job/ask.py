@@ -1,5 +1,6 @@
 """What a job asks for, and what each of those who may warm its table must do."""
 
+import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,9 +23,11 @@ class Ask:
     choice: Mapping[str, Any]  # the selection options that were given
     wait: bool | None  # None: only where the job could not profit from a warm beside it
     timeout: float | None  # for all that comes before the job starts
-    socket: str | None
+    socket_path: str | None
     cache_dir: str | None
     cache_size: int | None
+    # For the job's own mount, which ends when the first of these is closed in every process.
+    lifeline: tuple[socket.socket, socket.socket] | None = None
     began: float = field(default_factory=time.monotonic)
 
     def seconds_left(self) -> float | None:

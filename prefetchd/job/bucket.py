@@ -1,4 +1,4 @@
-"""A table that is named by its URL: the job's own worker, its own mount if it can, and its view."""
+"""A table in a bucket or a slow directory: the job's own worker, mount and view."""
 
 import contextlib
 import itertools
@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ..cache.claims import sweep
+from ..cache.places import cache_directory
 from ..core.requests import Settled
-from ..errors import CacheError, MountError, PrefetchError, TimedOutError
+from ..errors import CacheError, DeniedError, MountError, PrefetchError, TimedOutError
 from ..model import Policy, TableStatus
 from ..settings.options import parse_selection, path_or_url
 from ..worker.messages import Opened, Query
@@ -19,11 +21,7 @@ from .mount import OwnMount, has_fuse
 from .report import Account
 
 _RESTART_SECONDS = 20.0
-
-
-def default_cache() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.environ.get("PREFETCHD_CACHE_DIR") or os.path.join(home, "prefetchd")
+_OPENING_SECONDS = 5.0  # with the version settled, a job is not failed over a moment more
 
 
 class FromBucket:
@@ -35,7 +33,10 @@ class FromBucket:
             url, url, parse_selection({**ask.choice, "partial": True}), literal=True
         )
         self.waited: list[Json] = []
-        self._cache = os.path.realpath(ask.cache_dir or default_cache()), ask.cache_size
+        self._place = cache_directory(ask.cache_dir)
+        self._cache = self._place.directory, ask.cache_size
+        if self._place.note:
+            warn(self._place.note)
         self._worker, self._ids = OwnWorker(None), itertools.count()
         self._mount: OwnMount | None = None
         self._opened: Opened = Opened(url, None)
@@ -44,7 +45,7 @@ class FromBucket:
         self._must_resume = self._mount_died = False
         if has_fuse():
             with contextlib.suppress(OSError):  # such as no directory to mount on
-                self._mount = OwnMount(url, *self._cache)
+                self._mount = OwnMount(url, *self._cache, ask.lifeline)
 
     def _query(
         self,
@@ -66,12 +67,11 @@ class FromBucket:
             self.subject.selection, version=version, branch=branch, tag=self.settled.tag
         )
         self.subject, no_mount = replace(self.subject, selection=selection), self._await_mount()
+        left = None if ask.timeout is None else max(ask.seconds_left() or 0, _OPENING_SECONDS)
         try:
-            opened: Opened = self._query(
-                "open", ask.seconds_left(), self._point, bool(ask.wait), None
-            )
-        except CacheError as error:
-            if ask.wait:
+            opened: Opened = self._query("open", left, self._point, bool(ask.wait), None)
+        except (CacheError, DeniedError) as error:
+            if ask.wait or (isinstance(error, DeniedError) and self._place.is_named):
                 raise
             self._end_mount()
             warning = f"running uncached: {error}"
@@ -143,7 +143,7 @@ class FromBucket:
             fault = self._query("fault", REPORT_SECONDS) or stats.get("last_fault", "")
             unselected = self._query("unselected", REPORT_SECONDS) if stats else []
         notes = [f"the last fault at the store: {fault}"] if fault else []
-        if self._mount_died:
+        if self._mount_died or (self._mount and not stats):
             notes.append("the job's mount died, so reads of files that were still cold failed")
         fetched = self._earlier_bytes + self._worker.read_bytes + stats.get("origin_bytes", 0)
         return Account(fetched, False, unselected, notes)
@@ -155,7 +155,5 @@ class FromBucket:
             os.close(self._lock)
             self._lock = None
         if self._opened.directory:
-            from ..cache import sweep
-
             with contextlib.suppress(OSError):
                 sweep(self._cache[0])

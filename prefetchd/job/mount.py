@@ -6,10 +6,12 @@ import fcntl
 import glob
 import importlib.util
 import os
+import select
 import socket
 import subprocess
 import tempfile
 import threading
+import time
 from typing import Any
 
 from ..errors import MountError, os_error
@@ -23,12 +25,18 @@ _STARTING_SECONDS = 30.0
 _ENDING_SECONDS = 5.0
 
 
+def require_fuse() -> None:
+    """Raises MountError if it is plain beforehand that there will be no mount."""
+    mountpoint.require_fuse()
+    if importlib.util.find_spec("pyfuse3") is None:
+        raise MountError("pyfuse3 is not installed; install prefetchd with its `mount` extra")
+
+
 def has_fuse() -> bool:
-    try:
-        mountpoint.require_fuse()
-    except MountError:
-        return False
-    return importlib.util.find_spec("pyfuse3") is not None
+    with contextlib.suppress(MountError):
+        require_fuse()
+        return True
+    return False
 
 
 def _clear(directory: str) -> None:
@@ -46,9 +54,15 @@ def _clear(directory: str) -> None:
 
 
 class OwnMount:
-    """It ends when our end of its socket closes. Raises OSError if it cannot be started."""
+    """It ends when our end of its `lifeline` closes. Raises OSError if it cannot be started."""
 
-    def __init__(self, url: str, cache_dir: str, cache_size: int | None) -> None:
+    def __init__(
+        self,
+        url: str,
+        cache_dir: str,
+        cache_size: int | None,
+        lifeline: tuple[socket.socket, socket.socket] | None,
+    ) -> None:
         runtime = os.environ.get("XDG_RUNTIME_DIR", "")
         runtime = os.path.realpath(
             runtime if os.access(runtime, os.W_OK) else tempfile.gettempdir()
@@ -62,35 +76,35 @@ class OwnMount:
             raise os_error(errno.ENOLCK)
         self._lock, self.point = lock, f"{directory}/{_POINT}"
         self._words = [url, self.point, cache_dir, str(cache_size or 0)]
+        self._link, self._theirs = lifeline or socket.socketpair()
         os.mkdir(self.point)
         self._start()
         for leftover in leftovers:
             _clear(leftover)
 
     def _start(self) -> None:
-        self._link, theirs = socket.socketpair()
-        with theirs:
-            self._server = subprocess.Popen(
-                [*python_running("prefetchd.mount.job", "main"), *self._words],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                pass_fds=[self._lock],
-                cwd="/",
-                start_new_session=True,
-            )
+        self._server = subprocess.Popen(
+            [*python_running("prefetchd.mount.job", "main"), *self._words],
+            stdin=self._theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            pass_fds=[self._lock],
+            cwd="/",
+            start_new_session=True,
+        )
 
     def await_mounting(self, timeout: float | None) -> None:
         """Raises MountError with the reason why there will be none."""
-        is_mounted = False
-        with contextlib.suppress(OSError):
-            self._link.settimeout(max(min(_STARTING_SECONDS, timeout or _STARTING_SECONDS), 1))
-            is_mounted = bool(self._link.recv(1))
-        if not is_mounted:
-            self._server.kill()
-        said = last_words(self._server).splitlines()
-        if not is_mounted:
-            raise MountError("; ".join(said[-2:]) or "the mount did not start")
+        seconds = _STARTING_SECONDS if timeout is None else min(max(timeout, 1), _STARTING_SECONDS)
+        deadline, news = time.monotonic() + seconds, select.poll()
+        news.register(self._link, select.POLLIN)
+        while not news.poll(20):
+            if self._server.poll() is not None or time.monotonic() > deadline:
+                self._server.kill()
+                said = last_words(self._server).splitlines()
+                raise MountError("; ".join(said[-2:]) or "the mount did not start in time")
+        self._link.recv(1)
+        last_words(self._server)
 
     def stats(self) -> dict[str, Any]:
         """Empty if it has died, or does not answer."""
@@ -107,7 +121,6 @@ class OwnMount:
     def revive(self) -> bool:
         """Mounts it again if its server has died. Tells whether that was so."""
         if has_died := self._server.poll() is not None:
-            self._link.close()
             mountpoint.detach(self.point)
             os.makedirs(self.point, exist_ok=True)
             self._start()
@@ -116,7 +129,7 @@ class OwnMount:
         return has_died
 
     def close(self) -> None:
-        with self._link, contextlib.suppress(OSError):
+        with self._link, self._theirs, contextlib.suppress(OSError):
             self._link.shutdown(socket.SHUT_RDWR)  # for forked children too
         try:
             self._server.wait(_ENDING_SECONDS)

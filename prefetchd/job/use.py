@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable
 
 from ..control import client
-from ..errors import DaemonError, NotYetError, PrefetchError, TimedOutError, UsageError
+from ..errors import DaemonError, NotYetError, PrefetchError, TimedOutError
 from ..model import Table
-from ..settings.options import absolute_path
+from ..settings.options import absolute_path, has_own_cache
 from ..settings.sockets import socket_path
-from ..settings.urls import is_url
 from .ask import Ask, Json, Progress, Warmer, Warn
 from .bucket import FromBucket
 from .report import Account, Report
@@ -24,11 +23,8 @@ class Use:
     """Once `start` has returned, nothing here raises."""
 
     def __init__(self, ask: Ask, warn: Warn) -> None:
-        if not is_url(ask.table) and (ask.cache_dir or ask.cache_size):
-            raise UsageError(
-                "a cache directory and size are for a bucket's URL; a path has its mount's"
-            )
         self._ask, self._warn = ask, warn
+        self._has_own_cache = has_own_cache(ask.table, ask.cache_dir, ask.cache_size)
         self._cleanup = contextlib.ExitStack()
         self._ended = threading.Event()
         self._tender = threading.Thread(target=self._tend, name="prefetchd", daemon=True)
@@ -38,7 +34,7 @@ class Use:
 
     def start(self, progress: Progress) -> Table:
         """Call `close` even if this fails."""
-        if is_url(self._ask.table):
+        if self._has_own_cache:
             bucket = self._cleanup.enter_context(
                 contextlib.closing(FromBucket(self._ask, self._warn))
             )
@@ -79,7 +75,9 @@ class Use:
                 raise
             refusal = None if is_absent else error
         path, choice = absolute_path(ask.table), ask.choice
-        if refusal and (policy := client.policy_named(ask.socket, ask.table, ask.seconds_left())):
+        if refusal and (
+            policy := client.policy_named(ask.socket_path, ask.table, ask.seconds_left())
+        ):
             path = policy.pop("path")
             choice = (
                 choice if choice.keys() & {"version", "tag", "branch"} else {**policy, **choice}
@@ -88,7 +86,9 @@ class Use:
             own = ByItself(ask, helper, path, choice, warms=refusal is None)
         except NotYetError as error:
             if "/" not in ask.table and refusal is None:
-                hint = f"if it is a policy's name, no daemon answers at {socket_path(ask.socket)}"
+                hint = (
+                    f"if it is a policy's name, no daemon answers at {socket_path(ask.socket_path)}"
+                )
                 raise NotYetError(f"{error}; {hint}") from None
             raise refusal or error from None
         if refusal and not own.settled.not_yet:

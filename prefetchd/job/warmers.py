@@ -117,7 +117,7 @@ class ByDaemon:
             "version": ask.choice.get("version"),
             "for_view": True,
         }
-        self._connection = client.Connection(ask.socket, ask.seconds_left())
+        self._connection = client.Connection(ask.socket_path, ask.seconds_left())
         try:
             self._connection.open(self._request)
             reply = self._connection.result()
@@ -152,7 +152,9 @@ class ByDaemon:
     def _view(self) -> Opened | None:
         request = {"command": "view", "tag": self.settled.tag, "is_warm": bool(self._ask.wait)}
         try:
-            reply = client.call(self._ask.socket, self._request | request, self._ask.seconds_left())
+            reply = client.call(
+                self._ask.socket_path, self._request | request, self._ask.seconds_left()
+            )
         except TimedOutError:
             return None
         except PrefetchError as error:
@@ -166,7 +168,7 @@ class ByDaemon:
 
         if self._ask.wait:
             request, left = self._request | {"command": "wait"}, self._ask.seconds_left()
-            self.waited = client.call(self._ask.socket, request, left, tending, 0)["tables"]
+            self.waited = client.call(self._ask.socket_path, request, left, tending, 0)["tables"]
 
     def tables(self) -> list[Json]:
         """A short job can end before the daemon's first word on its hold."""

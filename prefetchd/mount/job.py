@@ -1,23 +1,21 @@
-"""A job's own mount. Its arguments: a table's URL, a mount point, a cache, and its size or 0.
+"""A job's own mount. Its arguments: a table, a mount point, a cache, and its size or 0.
 
 It sends one byte on its stdin, which is a socket, once it is mounted, and ends when that closes.
 """
 
 import contextlib
 import os
-import signal
 import sys
 import threading
 from typing import NoReturn
 
+from ..system.launch import ignore_notices
+
 _REVALIDATE_SECONDS = 60.0  # a job's version never changes
-# A scheduler signals all of a job's processes, and the job may need time to end.
-_IGNORED = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 
 
 def main() -> NoReturn:
-    for number in _IGNORED:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_notices()
     from ..errors import PrefetchError
 
     try:
@@ -33,7 +31,7 @@ def _serve(url: str, point: str, cache_dir: str, cache_size: str) -> None:
 
     from ..cache import Cache
     from . import mountpoint
-    from .objects import Buckets, Owner
+    from .objects import Buckets, Objects, Owner
     from .session import Session
 
     async def serve() -> None:
@@ -51,9 +49,11 @@ def _serve(url: str, point: str, cache_dir: str, cache_size: str) -> None:
     mountpoint.require_fuse()
     mountpoint.clear(point, quietly=True)
     cache = Cache(cache_dir, int(cache_size) or None)
-    origin = Buckets(url, Owner(os.geteuid(), os.getegid(), 0o077))
+    owner = Owner(os.geteuid(), os.getegid(), 0o077)
+    origin = Objects("/", owner, url) if url.startswith("/") else Buckets(url, owner)
     session = Session(point, origin, origin.look((), None), cache, _REVALIDATE_SECONDS)
     trio.run(serve)
     with contextlib.suppress(OSError):
         os.rmdir(point)
+        cache.sweep()  # in case the process that would do so was killed
     cache.close()

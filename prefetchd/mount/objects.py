@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ..errors import MountError, os_error
 from ..settings.urls import split_url
 from ..system.bucket import PAGE, Bucket, Object, StoreFault
+from ..system.folder import Folder
 from .origin import Entry, Path
 
 log = logging.getLogger(__name__)
@@ -42,17 +43,17 @@ class Objects:
         self._start = tuple(name.encode() for name in start.split("/") if name)
         self._directory = _directory(owner)
         self._helpers = ThreadPoolExecutor(32)
-        self._client: Bucket | None = None
+        self._client: Bucket | Folder | None = None if self._url else Folder()
         self._connecting = threading.Lock()
 
-    def connect(self) -> Bucket:
+    def connect(self) -> Bucket | Folder:
         """Asks the store nothing. Raises MountError."""
         with self._connecting:
             self._client = self._client or Bucket(self._url)
             return self._client
 
     @property
-    def _bucket(self) -> Bucket:
+    def _bucket(self) -> Bucket | Folder:
         try:
             return self._client or self.connect()
         except MountError as error:

@@ -40,6 +40,16 @@ def path_or_url(value: object) -> str:
     return bucket_url(text(value)) if is_url(text(value)) else absolute_path(value)
 
 
+def has_own_cache(table: str, cache_dir: str | None, cache_size: int | None) -> bool:
+    """A path is otherwise left to the cache of its mount."""
+    if not is_url(table) and cache_size and not cache_dir:
+        raise UsageError(
+            "a cache size is for a bucket's URL, and a path has its mount's; to cache a slow "
+            "directory like a bucket, name a cache directory too (--cache-dir)"
+        )
+    return is_url(table) or bool(cache_dir)
+
+
 def integer(low: int, high: int = 2**64 - 1) -> Parser:
     def parse(value: object) -> int:
         if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,20}\s*", value):

@@ -35,7 +35,9 @@ def bucket_url(text: str) -> str:
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """The bucket's own URL, and the key within it."""
+    """The bucket's own URL, and the key within it. A path is a key of the bucket with no name."""
+    if url.startswith("/") or not url:
+        return "", url[1:]
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
     return f"{scheme}://{bucket}", key

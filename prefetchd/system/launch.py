@@ -1,6 +1,7 @@
 """Runs one of our functions in a new Python process."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -12,6 +13,14 @@ def python_running(module: str, function: str) -> list[str]:
     path = "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]"
     start = f"{path}; from {module} import {function} as f; sys.exit(f())"
     return [sys.executable, "-c", start, _HOME]
+
+
+def ignore_notices() -> None:
+    """A scheduler signals all of a job's processes, and the job may go on, or need time to end."""
+    names = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU")
+    numbers = [signal.Signals[f"SIG{name}"] for name in names]
+    for number in (*numbers, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def last_words(process: "subprocess.Popen[bytes]") -> str:

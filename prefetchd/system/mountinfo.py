@@ -14,6 +14,10 @@ _LOCAL_TYPES = frozenset(
     {"btrfs", "erofs", "exfat", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "rootfs"}
     | {"bcachefs", "squashfs", "tmpfs", "vfat", "xfs", "zfs"}
 )
+_NETWORK_TYPES = frozenset(
+    {"afs", "beegfs", "ceph", "cifs", "gfs2", "gpfs", "lustre", "nfs", "nfs4", "ocfs2", "panfs"}
+    | {"pvfs2", "smb3", "wekafs"}
+)
 
 
 class MountEntry(NamedTuple):
@@ -34,6 +38,11 @@ class MountEntry(NamedTuple):
     @property
     def is_fuse(self) -> bool:
         return self.type.partition(".")[0] == "fuse"
+
+    @property
+    def is_network(self) -> bool:
+        """Any FUSE mount may be, but for the root of a rootless container."""
+        return self.type in _NETWORK_TYPES or (self.is_fuse and "overlayfs" not in self.type)
 
     @property
     def owner(self) -> int | None:

@@ -117,7 +117,7 @@ def test_its_own_errors_come_before_the_command(lake):
         (6, [lake.url + "x"], lake.url + "x"),
         (5, ["s3://absent/t"], "NoSuchBucket"),
         (3, [lake.url, "--version", 9, "--timeout", "4s"], ""),
-        (2, [lake.home, "--cache-size", "1GiB"], "URL"),
+        (2, [lake.home, "--cache-size", "1GiB"], "--cache-dir"),
         (6, ["clips"], "no daemon answers"),
     ]
     for code, words, message in cases:

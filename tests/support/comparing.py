@@ -204,12 +204,10 @@ def differences(expected: Digests, found: Digests) -> Digests:
 
 
 def run_reader(argv: Sequence[Any], **options: Any) -> str:
-    """Its output. pylance 0.38 hung once in some 300 runs, so there is a second try."""
+    """Its output. With one I/O thread, as a planner sets it, pylance 0.38 can deadlock."""
+    env = {k: v for k, v in options.pop("env", os.environ).items() if k != "LANCE_IO_THREADS"}
     options = {"capture_output": True, "text": True, "timeout": _PATIENCE_SECONDS, **options}
-    try:
-        done = subprocess.run(argv, **options)
-    except subprocess.TimeoutExpired:
-        done = subprocess.run(argv, **options)
+    done = subprocess.run(argv, env=env, **options)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout
 

@@ -27,6 +27,9 @@ class Lake:
         self.writing = {"storage_options": s3.storage_options(self.server)}
         self.mount = None
 
+    def another_proxy(self):
+        return proxy(self.server, latency=0.005)
+
     def table(self):
         return lance.dataset(self.url, **self.writing)
 

@@ -44,14 +44,20 @@ class Server:
         keys = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
         return S3Store(BUCKET, endpoint=self.url, client_options={"allow_http": True}, **keys)
 
+    def make_bucket(self, name):
+        self._put(name)
+
     def put_exactly(self, key):
         """An empty object with a key that obstore would refuse or tidy."""
+        self._put(f"{BUCKET}/{quote(key)}")
+
+    def _put(self, path):
         argv = [program("curl"), "-sSf", "--noproxy", "*", "-X", "PUT", "--data-binary", ""]
         argv += ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{KEY}:{SECRET}"]
         argv += [
             "-H",
             "x-amz-content-sha256: UNSIGNED-PAYLOAD",
-            f"{self.url}/{BUCKET}/{quote(key)}",
+            f"{self.url}/{path}",
         ]
         subprocess.run(argv, check=True)
 

@@ -41,7 +41,7 @@ def cluster(env):
             SchedulerParameters=batch_sched_delay=0
             MailProg=/bin/true
             NodeName={host} NodeAddr=127.0.0.1 CPUs=2
-            PartitionName=all Nodes=ALL Default=YES
+            PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:2
         """
         (work / "slurm.conf").write_text(settings.replace("    ", ""))
         env = env | {"SLURM_CONF": str(work / "slurm.conf")}

@@ -5,16 +5,19 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from math import inf
+from operator import attrgetter
+from typing import NamedTuple, NoReturn
 
-from ...cache import Cache, Claim
+from ...cache import Cache, Claim, sweep
 from ...core.speed import Speedometer
 from ...core.status import share_of, stall
-from ...errors import NotCachedError, PrefetchError, StalledError
+from ...errors import NotCachedError, OverBudgetError, PrefetchError, StalledError
 from ...formats import Planner
 from ...io.cached import LONGEST_FETCH, CachedBucket
-from ...model import File, FilePlan, Limits, Plan, Policy, Snapshot, TableStatus
+from ...model import File, FilePlan, Limits, Plan, Policy, Snapshot, State, TableStatus
 from ...plan.parts import Part, merged_files
 from ...ranges import Range, Ranges, align, intersect, merge, split, subtract, total
+from ...settings.units import format_size
 from .courtesy import Courtesy
 from .view import OwnView
 
@@ -22,8 +25,32 @@ _AT_ONCE = 16
 _FETCH_BESIDE_A_JOB = 4 << 20  # a job that needs the last block of a request waits for all of it
 _ROUNDS = 3
 _RETRY_SECONDS = 30.0
+_ROOM_SECONDS = 1.0
 _ADVANCE_SECONDS = 0.05
 _REST_FACTOR = 10
+
+
+class Manner(NamedTuple):
+    limits: Limits = Limits()
+    verifying: bool = False  # what is cached must first pass its checksums
+    is_beside_a_job: bool = False  # which reads through a mount meanwhile
+    grows: bool = False  # a part that was cut is extended when another job ends
+
+
+def _within(
+    steps: Sequence[Sequence[FilePlan]], budget: int | None, block_size: int
+) -> Sequence[Sequence[FilePlan]]:
+    if budget is None:
+        return steps
+    taken: dict[str, Ranges] = {}
+    for count, step in enumerate(steps):
+        for plan in step:
+            before = taken.get(plan.path, ())
+            taken[plan.path] = merge([*before, *align(plan.ranges, block_size, plan.size)])
+            budget -= total(taken[plan.path]) - total(before)
+        if budget < 0:
+            return steps[:count]
+    return steps
 
 
 class Fill:
@@ -50,23 +77,19 @@ class Fill:
         self._held: dict[str, Ranges] = {}  # whole blocks, by path
         self._speed = Speedometer()
         self._ended = threading.Event()
-        self._longest, self._courtesy = LONGEST_FETCH, Courtesy(None)
+        self._manner, self._courtesy = Manner(), Courtesy(None)
 
     @property
     def is_over(self) -> bool:
         return self._ended.is_set()
 
-    def start(self, is_alone: bool, is_new: bool) -> None:
-        """Returns once the view can be opened. `is_alone`: no job waits for its blocks."""
-        self._longest = LONGEST_FETCH if is_alone else _FETCH_BESIDE_A_JOB
-        self._courtesy = Courtesy(None if is_alone else self._source.mount_point)
-        room = self._cache.room()
+    def start(self, manner: Manner) -> None:
+        self._manner = manner
+        self._courtesy = Courtesy(self._source.mount_point if manner.is_beside_a_job else None)
         threading.Thread(target=self._run, name="fill", daemon=True).start()
-        if self._view and is_new:
-            self._view.open(room, self._cache.block_size)
 
     def status(self) -> TableStatus:
-        status, now, limit = self._status, time.monotonic(), Limits().stall_after
+        status, now, limit = self._status, time.monotonic(), self._manner.limits.stall_after
         if status.state != "warming":
             return status
         if self._source.silent_seconds() > limit:
@@ -90,17 +113,31 @@ class Fill:
 
     def _run(self) -> None:
         while True:
+            others = set(sweep(self._cache.directory))
             try:
                 pause = self._fill()
             except (PrefetchError, OSError) as fault:
                 error = fault if isinstance(fault, PrefetchError) else self._unwritable(fault)
-                self._status = self._status._replace(state="failed", error=error, verified=False)
-                pause = _RETRY_SECONDS if error.retryable else inf
+                state: State = "over_budget" if isinstance(error, OverBudgetError) else "failed"
+                self._status = self._status._replace(state=state, error=error, verified=False)
+                pause = _RETRY_SECONDS if error.retryable or self._manner.grows else inf
             self._ended.set()
             self._on_end()
-            if pause == inf:
+            if self._manner.grows and self._status.shortfall_bytes:
+                self._await_room(others, pause)
+            elif pause == inf:
                 return
-            time.sleep(pause)
+            else:
+                time.sleep(pause)
+
+    def _await_room(self, others: set[str], most_seconds: float) -> None:
+        """Until one of the `others` ends, or one that has come since, or the disk is freed."""
+        deadline, was_low = time.monotonic() + most_seconds, self._cache.is_disk_low
+        while time.monotonic() < deadline and not (was_low and not self._cache.is_disk_low):
+            time.sleep(_ROOM_SECONDS)
+            if others - (live := set(sweep(self._cache.directory))):
+                return
+            others = live
 
     def _unwritable(self, fault: OSError) -> PrefetchError:
         return NotCachedError(f"cannot write to {self._cache.directory}: {fault.strerror}")
@@ -130,9 +167,12 @@ class Fill:
 
     def _admit(self, plan: Plan) -> list[tuple[File, Range]]:
         steps, entry = plan.steps.files or (plan.files,), self._source.entry
-        count = self._claim.admit([[(entry(p.file), self._blocks(p)) for p in s] for s in steps])
+        affordable = _within(steps, self._manner.limits.budget, self._cache.block_size)
+        count = self._claim.admit([[(entry(p.file), p.ranges) for p in s] for s in affordable])
         wanted: Sequence[FilePlan] = merged_files(map(Part, steps[:count]))
         whole, taken = (sum(total(self._blocks(p)) for p in own) for own in (plan.files, wanted))
+        if taken < whole and not plan.steps.files:
+            self._refuse(plan, whole)
         if self._view:
             blocks = {own.path: self._blocks(own) for own in wanted}
             wanted = self._view.admit(wanted, blocks, is_cut=taken < whole)
@@ -149,11 +189,23 @@ class Fill:
             cache_bytes=sum(total(self._blocks(own)) for own in wanted),
             shortfall_bytes=whole - taken,
         )
+        if self._manner.verifying:
+            self._source.each(self._source.check, wanted, attrgetter("path"))
         pieces = self._survey(wanted)
-        if self._status.missing_bytes is None:
-            absent = total(span for _, span in pieces) + self._source.fetched_bytes
-            self._status = self._status._replace(missing_bytes=absent)
+        absent = total(span for _, span in pieces) + self._source.fetched_bytes
+        self._status = self._status._replace(missing_bytes=absent)
         return pieces
+
+    def _refuse(self, plan: Plan, size: int) -> NoReturn:
+        room = min(self._cache.room(), self._manner.limits.budget or size)
+        self._status = self._status._replace(
+            planned_bytes=plan.bytes, cache_bytes=size, shortfall_bytes=max(size - room, 1)
+        )
+        raise OverBudgetError(
+            f"{plan.table} needs {format_size(size)} of cache, and there is room for "
+            f"{format_size(room)}; raise --cache-size, select less, or add --partial",
+            plan.table,
+        )
 
     def _survey(self, wanted: Sequence[FilePlan]) -> list[tuple[File, Range]]:
         """The fetches that are still needed, a file after another."""
@@ -164,7 +216,9 @@ class Fill:
             self._status = self._status._replace(done_bytes=done)
         # Short enough for a small plan to use every connection.
         block, size = self._cache.block_size, sum(map(total, absent.values()))
-        length = min(max(size // (2 * _AT_ONCE) // block, 1) * block, self._longest)
+        longest = _FETCH_BESIDE_A_JOB if self._manner.is_beside_a_job else LONGEST_FETCH
+        longest = block if self._manner.limits.rate else longest
+        length = min(max(size // (2 * _AT_ONCE) // block, 1) * block, longest)
         return [(own.file, span) for own in wanted for span in split(absent[own], length)]
 
     def _fetch(self, pieces: Sequence[tuple[File, Range]]) -> None:
@@ -172,7 +226,10 @@ class Fill:
             try:
                 while left:
                     self._courtesy.give_way(number)
-                    self._fetch_piece(*left.pop())
+                    try:
+                        self._fetch_piece(*left.pop())
+                    except NotCachedError as error:  # such as of one file that a stopped job has
+                        refusals[:] = [error]
             except IndexError:
                 return  # another thread took the last
             finally:
@@ -180,14 +237,17 @@ class Fill:
                 self._courtesy.end()
 
         left, rest = list(reversed(pieces)), _ADVANCE_SECONDS
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            workers = [pool.submit(work, number) for number in range(_AT_ONCE)]
+        refusals: list[NotCachedError] = []
+        with ThreadPoolExecutor(width := self._manner.limits.concurrency or _AT_ONCE) as pool:
+            workers = [pool.submit(work, number) for number in range(min(width, len(pieces)))]
             while wait(workers, rest, FIRST_EXCEPTION).not_done and left:
                 started = time.thread_time()
                 self.advance()
                 rest = max(_REST_FACTOR * (time.thread_time() - started), _ADVANCE_SECONDS)
         for worker in workers:
             worker.result()
+        if refusals:
+            raise refusals[0]
 
     def _fetch_piece(self, file: File, span: Range) -> None:
         self._source.fill(file, span)

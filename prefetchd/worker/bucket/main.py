@@ -1,39 +1,40 @@
-"""Its entry point, and the questions that it answers: `settle`, then `open`, then any other."""
+"""Its entry point, and the questions that it answers: `settle` first, and `open` or `warm` next."""
 
 import contextlib
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ...cache import Cache
 from ...core.requests import Count, Key, Settled
-from ...errors import CacheError, PrefetchError
+from ...errors import CacheError, DeniedError, PrefetchError
 from ...formats import Planner, load_planner, view_planner
 from ...io.cached import CachedBucket
-from ...model import Policy, Snapshot, TableStatus
+from ...model import Limits, Policy, Snapshot, TableStatus
 from ...ranges import Range
 from ...settings.urls import is_url
 from ...system import attributes
+from ...system.launch import ignore_notices
 from ..messages import Opened, Query, Report, Update, answered
 from ..serving import serve
 from ..settling import settle_on
-from .fill import Fill
+from .fill import Fill, Manner
 from .view import OwnView
 
 _REPORT_SECONDS = 0.2
 _HEARTBEAT_SECONDS = 1.0
+_DISK_IS_LOW = "the disk of {} is nearly full, so what is not cached yet is read uncached"
 
 
 class _Worker:
     def __init__(self, send: Callable[[Report], None]) -> None:
         self._send, self._reporting, self._news = send, threading.Lock(), threading.Event()
-        self._cache: Cache | CacheError | None = None
+        self._cache: Cache | PrefetchError | None = None
         self._source: CachedBucket | None = None
         self._snapshot: Snapshot | None = None
-        self._view: OwnView | None = None
         self._fill: Fill | None = None
         self._reported_bytes = 0
 
@@ -54,6 +55,9 @@ class _Worker:
             self._news.wait(_HEARTBEAT_SECONDS if is_over else _REPORT_SECONDS)
             self._news.clear()
             self._report()
+            if isinstance(self._cache, Cache):
+                with contextlib.suppress(OSError):
+                    self._cache.give_back()
 
     def _report(self) -> None:
         with self._reporting:
@@ -62,13 +66,39 @@ class _Worker:
             statuses = {key: self._fill.status()} if self._fill else {}
             self._send(Update(statuses, (Count(key, "read", more),)))
 
-    def settle(self, policy: Policy, directory: str, size: int | None) -> Settled:
-        """A cache that cannot be used fails `open`, so that the job can still run without it."""
+    def _open_cache(self, directory: str, size: int | None) -> Cache | None:
+        """One that cannot be used fails a later question, so that a job can run without it."""
         try:
             self._cache = self._cache or Cache(directory, size)
         except PrefetchError as error:
-            self._cache = CacheError(error.message, directory)
-        source = CachedBucket(policy.path, self._cache if isinstance(self._cache, Cache) else None)
+            self._cache = error if isinstance(error, DeniedError) else CacheError(str(error))
+        return self._cache if isinstance(self._cache, Cache) else None
+
+    def _ready(self) -> tuple[Cache, CachedBucket, Snapshot]:
+        assert self._cache and self._source and self._snapshot
+        if isinstance(self._cache, PrefetchError):
+            raise self._cache
+        return self._cache, self._source, self._snapshot
+
+    def examine(self, policy: Policy, directory: str, size: int | None) -> dict[str, Any]:
+        """For `doctor`: the cache, and whether the store lets us in."""
+        cache = self._open_cache(directory, size)
+        problems = [f"a job would run uncached: {self._cache}"] if cache is None else []
+        problems += [_DISK_IS_LOW.format(directory)] if cache and cache.is_disk_low else []
+        try:
+            if CachedBucket(policy.path, None).names(policy.path) is None:
+                problems.append(f"nothing lies under {policy.path}")
+        except PrefetchError as error:
+            problems.append(str(error))
+        return {
+            "caches": cache is not None,
+            "cache_bytes": cache and cache.capacity,
+            "cached_bytes": cache and cache.used,
+            "findings": [{"level": "problem", "message": own, "fix": None} for own in problems],
+        }
+
+    def settle(self, policy: Policy, directory: str, size: int | None) -> Settled:
+        source = CachedBucket(policy.path, self._open_cache(directory, size))
         with self._reporting:
             self._source, self._reported_bytes = source, 0
         settled, self._snapshot = settle_on(source, _as_viewed(policy))
@@ -76,10 +106,7 @@ class _Worker:
 
     def open(self, policy: Policy, point: str | None, waits: bool, old: str | None) -> Opened:
         """Starts the fill. With `old`, it goes on with the view that a dead worker left there."""
-        cache, source, snapshot = self._cache, self._source, self._snapshot
-        assert cache and source and snapshot
-        if isinstance(cache, CacheError):
-            raise cache
+        cache, source, snapshot = self._ready()
         url, selection = policy.path, _as_viewed(policy).selection
         source.mount_point = point
         planner = view_planner(source, url, selection, snapshot, source.for_lance)
@@ -92,19 +119,30 @@ class _Worker:
             return Opened(snapshot.root, None, (f"{why}, so the job reads {url} from the store",))
         warnings = tuple(planner.warnings_without_mount) if planner and not point else ()
         selection = planner.fetched_without_mount if planner and not point else selection
-        try:
+        warnings += (_DISK_IS_LOW.format(cache.directory),) if cache.is_disk_low else ()
+        subject = replace(policy, selection=replace(selection, for_view=bool(planner)))
+        with _writing_to(cache):
             claim = cache.claim()
-            if planner:
-                self._view = OwnView(planner, source, old or claim.directory, url)
-            subject = replace(policy, selection=replace(selection, for_view=bool(planner)))
-            fill = Fill(source, cache, claim, subject, snapshot, self._view, self._news.set)
-            self._fill = fill
-            fill.start(is_alone=waits or not point, is_new=old is None)
-        except OSError as error:
-            raise CacheError(f"cannot write to {cache.directory}: {error.strerror}") from None
+            view = OwnView(planner, source, old or claim.directory, url) if planner else None
+            self._fill = Fill(source, cache, claim, subject, snapshot, view, self._news.set)
+            self._fill.start(Manner(is_beside_a_job=bool(point) and not waits, grows=True))
+            if view and old is None:
+                view.open(cache.room(), cache.block_size)
         source.outlast_outages()
-        path = self._view.path if self._view else source.for_lance(snapshot.root)
+        path = view.path if view else source.for_lance(snapshot.root)
         return Opened(path, old or claim.directory, warnings)
+
+    def warm(self, policy: Policy, limits: Limits, verifying: bool) -> TableStatus:
+        """With no job and no view. It fetches what a view would need."""
+        cache, source, snapshot = self._ready()
+        source.limit(limits)
+        with _writing_to(cache):
+            claim = cache.claim()
+        with contextlib.closing(claim):
+            subject = _as_viewed(policy)
+            self._fill = Fill(source, cache, claim, subject, snapshot, None, self._news.set)
+            self._fill.start(Manner(limits, verifying))
+            return self._fill.wait(outlasts_stalls=False)
 
     def wait(self, policy: Policy, outlasts_stalls: bool) -> TableStatus:
         assert self._fill is not None
@@ -134,6 +172,14 @@ class _Worker:
         return self._source.last_fault() if self._source else ""
 
 
+@contextlib.contextmanager
+def _writing_to(cache: Cache) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CacheError(f"cannot write to {cache.directory}: {error.strerror}") from None
+
+
 def _as_viewed(policy: Policy) -> Policy:
     """A base in a bucket is fetched from there, wherever else this node has it mounted."""
     bases = tuple(pair for pair in policy.selection.map_bases if not is_url(pair[0]))
@@ -141,4 +187,5 @@ def _as_viewed(policy: Policy) -> Policy:
 
 
 def main() -> NoReturn:
+    ignore_notices()
     serve(_Worker)
