@@ -11,6 +11,7 @@ from prefetchd.cache.eviction import Need
 from prefetchd.cache.floor import Floor
 
 from ..support import mounts
+from ..support.processes import until
 from .things import BLOCK, COST, Thing, blocks, start
 
 FLOOR = 10 * BLOCK
@@ -64,8 +65,7 @@ def test_only_unclaimed_blocks_are_given_back_and_no_more_than_needed(opening, c
     cache.give_back()
     assert not cache.is_disk_low and spare.present() == [2, 3, 4, 5, 6, 7]
     leave(disk, BLOCK)
-    while spare.present():
-        cache.give_back()
+    until(lambda: cache.give_back() or not spare.present())
     assert cache.is_disk_low and len(kept.present()) == 7
     assert cache.room() == 0 and claim.admit([[(spare.entry, blocks(0, 1))]]) == 0
     assert not kept.entry.has_room(7, Need.KEEPER)
