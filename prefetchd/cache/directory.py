@@ -11,20 +11,34 @@ from . import format1
 
 FORMAT = 2
 MARKER = "prefetchd-cache.json"
-_OF_A_BUCKET = re.compile(r"(s3|gs|az)-[\w.-]+")  # where `exec` used to keep each bucket's cache
+OF_A_BUCKET = re.compile(r"(s3|gs|az)-[\w.-]+")  # where `exec` used to keep each bucket's cache
 _OLD_MOUNT_POINT = re.compile(r"mount-[0-9a-f]{8}")
 # Ours may be there without the marker, if the cache was cleared while it was in use.
-_HARMLESS = re.compile(rf"lost\+found|objects|views|{MARKER}\.\w*new|{_OF_A_BUCKET.pattern}")
+_HARMLESS = re.compile(rf"lost\+found|objects|views|{MARKER}\.\w*new|{OF_A_BUCKET.pattern}")
 
 
-def _format(directory: str) -> object:
+def format_of(directory: str) -> object:
     try:
-        with open(f"{directory}/{MARKER}", "rb") as file:
+        with open(os.open(f"{directory}/{MARKER}", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             return json.loads(file.read(4096))["format"]
     except FileNotFoundError:
         return None
     except (ValueError, LookupError, TypeError):
         return "unknown"
+
+
+def checked_format(path: str, shown: str, fix: str) -> object:
+    """None if it is no cache yet. Raises UsageError, with the `fix`, if it cannot be one."""
+    others = [name for name in os.listdir(path) if not _HARMLESS.fullmatch(name)]
+    if (found := format_of(path)) is None and others:
+        problem = f'it holds other files, such as "{min(others)}"'
+        raise UsageError(f"{shown} is not a prefetchd cache: {problem}; {fix}")
+    if found not in (None, 1, FORMAT):
+        raise UsageError(
+            f"the cache in {shown} has format {found}, and this prefetchd knows {FORMAT}; "
+            "upgrade prefetchd, or empty the directory"
+        )
+    return found
 
 
 def _write_marker(directory: str) -> None:
@@ -81,16 +95,7 @@ class Directory:
         # Its owner could put anything in the place of our files, whoever owns those.
         if not self.is_alone and owner not in (0, os.geteuid()):
             raise DeniedError(f"{path} belongs to another user; use a cache directory of your own")
-        others = [name for name in os.listdir(path) if not _HARMLESS.fullmatch(name)]
-        found = _format(path)
-        if found is None and others:
-            problem = f'it holds other files, such as "{min(others)}"'
-            raise UsageError(f"{path} is not a prefetchd cache: {problem}; use an empty one")
-        if found not in (None, 1, FORMAT):
-            raise UsageError(
-                f"the cache in {path} has format {found}, and this prefetchd knows {FORMAT}; "
-                "upgrade prefetchd, or empty the directory"
-            )
+        found = checked_format(path, path, "use an empty one")
         for name in ("blocks", "objects", "views"):
             with contextlib.suppress(FileNotFoundError):
                 if os.lstat(f"{path}/{name}").st_uid != os.geteuid():
@@ -104,7 +109,7 @@ class Directory:
             os.chmod(path, self._mode)
 
     def _user(self) -> str:
-        if _format(self.path) == 1:
+        if format_of(self.path) == 1:
             return "a mount of an older prefetchd; let that end, or give another --cache-dir"
         if self.is_alone:
             return "another prefetchd mount, or by a job; give each mount its own --cache-dir"
@@ -113,10 +118,10 @@ class Directory:
     def _find_old_roots(self) -> None:
         if not format1.remove_if_empty(own := f"{self.path}/blocks"):
             self.old_roots.append(own)
-        for name in sorted(filter(_OF_A_BUCKET.fullmatch, os.listdir(self.path))):
+        for name in sorted(filter(OF_A_BUCKET.fullmatch, os.listdir(self.path))):
             inner = f"{self.path}/{name}"
             with contextlib.suppress(OSError):  # above all, an older mount has locked it
-                if _format(inner) == 1 and self._lock(inner, False) == os.geteuid():
+                if format_of(inner) == 1 and self._lock(inner, False) == os.geteuid():
                     if format1.remove_if_empty(f"{inner}/blocks"):
                         _remove_old_cache(inner)
                     else:

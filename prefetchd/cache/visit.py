@@ -2,17 +2,13 @@
 
 import contextlib
 import fcntl
-import json
 import os
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import DeniedError, UsageError
-from .directory import FORMAT, MARKER
+from .directory import MARKER, OF_A_BUCKET, checked_format, format_of
 
-_OF_A_BUCKET = re.compile(r"(s3|gs|az)-[\w.-]+")
-_HARMLESS = re.compile(rf"lost\+found|objects|views|{MARKER}\.\w*new|{_OF_A_BUCKET.pattern}")
 _AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 
 
@@ -33,7 +29,7 @@ def visiting(directory: str) -> Iterator[Visit | None]:
                 yield None
                 return
             path = f"/proc/self/fd/{fd}"  # its owner may not be able to reach it by its name
-            _check(path, directory)
+            checked_format(path, directory, "name a cache's directory with --cache-dir")
             _become_owner(path, directory, stack)
             yield Visit(path, *_old_roots(path, stack))
     except BrokenPipeError:
@@ -49,35 +45,11 @@ def _denied(directory: str) -> DeniedError:
     return DeniedError(f"{directory} is another user's cache; run this as that user, or as root")
 
 
-def _format(path: str) -> object:
-    try:
-        with open(os.open(f"{path}/{MARKER}", os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return json.loads(file.read(4096))["format"]
-    except FileNotFoundError:
-        return None
-    except (ValueError, LookupError, TypeError):
-        return "unknown"
-
-
-def _check(path: str, directory: str) -> None:
-    others = [name for name in os.listdir(path) if not _HARMLESS.fullmatch(name)]
-    if (found := _format(path)) is None and others:
-        problem = (
-            f'{directory} is not a prefetchd cache: it holds other files, such as "{min(others)}"'
-        )
-        raise UsageError(f"{problem}; name a cache's directory with --cache-dir")
-    if found not in (None, 1, FORMAT):
-        raise UsageError(
-            f"the cache in {directory} has format {found}, and this prefetchd knows {FORMAT}; "
-            "upgrade prefetchd"
-        )
-
-
 def _become_owner(path: str, directory: str, stack: contextlib.ExitStack) -> None:
     """So a file that is copied stays the owner's, and no link in the cache lends root's rights."""
     names = sorted(set(os.listdir(path)) - {"lost+found"})
     telling = [name for name in ("objects", "blocks", MARKER) if name in names]
-    if not (telling := telling or list(filter(_OF_A_BUCKET.fullmatch, names))):
+    if not (telling := telling or list(filter(OF_A_BUCKET.fullmatch, names))):
         return
     found = os.lstat(f"{path}/{telling[0]}")
     if found.st_uid == os.geteuid():
@@ -98,10 +70,10 @@ def _old_roots(path: str, stack: contextlib.ExitStack) -> tuple[list[str], list[
     """Those that are free stay locked, so that no older mount starts on them meanwhile."""
     free: list[str] = []
     locked: list[str] = []
-    inner = sorted(filter(_OF_A_BUCKET.fullmatch, os.listdir(path)))
+    inner = sorted(filter(OF_A_BUCKET.fullmatch, os.listdir(path)))
     for home in (path, *(f"{path}/{name}" for name in inner)):
         with contextlib.suppress(OSError):
-            if _format(home) == 1:
+            if format_of(home) == 1:
                 stack.callback(os.close, fd := os.open(home, _AS_DIRECTORY))
                 try:
                     fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)

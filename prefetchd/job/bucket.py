@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ from .mount import OwnMount, has_fuse
 from .report import Account
 
 _RESTART_SECONDS = 20.0
+_LONGEST_REST_SECONDS = 30.0
 _OPENING_SECONDS = 5.0  # with the version settled, a job is not failed over a moment more
 
 
@@ -43,6 +45,7 @@ class FromBucket:
         self._lock: int | None = None
         self._earlier_bytes = 0  # that dead workers fetched
         self._must_resume = self._mount_died = False
+        self._rest_until, self._rest_seconds = 0.0, 0.1
         if has_fuse():
             with contextlib.suppress(OSError):  # such as no directory to mount on
                 self._mount = OwnMount(url, *self._cache, ask.lifeline)
@@ -122,14 +125,21 @@ class FromBucket:
         return [status.to_json() for status in self._worker.statuses]
 
     def tend(self) -> None:
-        """A worker or a mount that has died is replaced."""
-        self._mount_died |= bool(self._mount and self._mount.revive())
+        """A worker or a mount that has died is replaced, but ever later if they keep dying."""
+        if time.monotonic() < self._rest_until:
+            return
+        if has_died := bool(self._mount and self._mount.revive()):
+            self._mount_died = True
         try:
             self._worker.listen()
         except PrefetchError:
+            has_died, self._must_resume = True, bool(self._opened.directory)
             self._earlier_bytes += self._worker.read_bytes
             self._worker.close()
-            self._worker, self._must_resume = OwnWorker(None), bool(self._opened.directory)
+            self._worker = OwnWorker(None)
+        if has_died:
+            self._rest_until = time.monotonic() + self._rest_seconds
+            self._rest_seconds = min(2 * self._rest_seconds, _LONGEST_REST_SECONDS)
         if self._must_resume:
             self._query("settle", _RESTART_SECONDS, *self._cache)
             self._must_resume = False

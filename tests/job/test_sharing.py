@@ -200,6 +200,10 @@ def test_a_cache_is_never_on_a_network_disk(lake, rclone):
     for words in (["exec", lake.url, "--", "true"], ["warm", lake.url], ["doctor", lake.url]):
         said = run(*words[:2], "--cache-dir", link / "c", *words[2:], env=env, code=2).stderr
         assert "fuse.rclone" in said and "local disk" in said
+    assert (
+        "local disk"
+        in run("mount", lake.url, lake.path, "--cache-dir", link / "c", env=env, code=2).stderr
+    )
     private = ["--mount", "sh", "-ec", 'mount -t tmpfs none /var/tmp; exec "$@"', "sh", PREFETCHD]
     with jobs.job(
         lake.url, before=private, command="unshare", env=env | {"HOME": str(shared)}

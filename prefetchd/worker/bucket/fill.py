@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple, NoReturn
@@ -99,10 +99,11 @@ class Fill:
 
     def wait(self, outlasts_stalls: bool) -> TableStatus:
         while True:
-            has_ended, status = self._ended.wait(0.5), self.status()
+            self._ended.wait(0.5)
+            status = self.status()
             if status.error and not (outlasts_stalls and isinstance(status.error, StalledError)):
                 raise status.error
-            if has_ended and status.state != "warming":
+            if status.state in ("warm", "partial"):
                 return status
 
     def advance(self) -> None:
@@ -113,6 +114,7 @@ class Fill:
 
     def _run(self) -> None:
         while True:
+            self._ended.clear()
             others = set(sweep(self._cache.directory))
             try:
                 pause = self._fill()
@@ -240,7 +242,7 @@ class Fill:
         refusals: list[NotCachedError] = []
         with ThreadPoolExecutor(width := self._manner.limits.concurrency or _AT_ONCE) as pool:
             workers = [pool.submit(work, number) for number in range(min(width, len(pieces)))]
-            while wait(workers, rest, FIRST_EXCEPTION).not_done and left:
+            while wait(workers, rest).not_done:
                 started = time.thread_time()
                 self.advance()
                 rest = max(_REST_FACTOR * (time.thread_time() - started), _ADVANCE_SECONDS)

@@ -92,7 +92,7 @@ class _Worker:
             problems.append(str(error))
         return {
             "caches": cache is not None,
-            "cache_bytes": cache and cache.capacity,
+            "cache_bytes": cache and cache.size,
             "cached_bytes": cache and cache.used,
             "findings": [{"level": "problem", "message": own, "fix": None} for own in problems],
         }
