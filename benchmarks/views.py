@@ -47,7 +47,7 @@ def _cpu_seconds(pids: list[int]) -> float:
     return sum(int(file.read_text().split()[0]) for file in tasks) / 1e9
 
 
-def _copy(lake: Lake, target: Path, endpoint: object) -> None:
+def _copy(lake: Lake, target: Path, endpoint: object, *options: str) -> None:
     settings = {
         "PROVIDER": "Minio",
         "ENDPOINT": endpoint.url,
@@ -61,7 +61,7 @@ def _copy(lake: Lake, target: Path, endpoint: object) -> None:
         program("rclone"),
         "copy",
         "-q",
-        "--ignore-checksum",
+        *options,
         "--transfers",
         "16",
         source,
@@ -71,20 +71,20 @@ def _copy(lake: Lake, target: Path, endpoint: object) -> None:
 
 
 @contextlib.contextmanager
-def _warm_views(lake: Lake) -> Iterator[dict[str, tuple[Path, list[int]]]]:
+def _warm_views(lake: Lake) -> Iterator[dict[str, tuple[jobs.Job, list[int]]]]:
     """Each way to a view, with a cache of its own and our processes that serve it."""
     with contextlib.ExitStack() as stack:
         found = {}
         for name, env in (("FUSE", {}), ("no FUSE", jobs.without_fuse(lake.home))):
             words = lake.url, *_COLUMNS, "--wait", "--cache-dir", lake.home / f"cache {name}"
             job = stack.enter_context(jobs.job(*words, env=lake.env | env))
-            found[name] = job.path, list(job.helpers().values())
+            found[name] = job, list(job.helpers().values())
         policy = lake.attach().policy(columns=["id", "fat"])
         d = stack.enter_context(daemon(policy | {"daemon": {"poll": "1s"}}))
         job = stack.enter_context(jobs.job("t", "--wait", "--socket", d.socket))
         servers = [*family(d.process.pid), *lake.mount.pids()]
-        found["daemon"] = job.path, [*job.helpers().values(), *servers]
-        assert all(jobs.is_view(path) for path, _ in found.values())
+        found["daemon"] = job, [*job.helpers().values(), *servers]
+        assert all(jobs.is_view(job.path) for job, _ in found.values())
         yield found
 
 
@@ -95,11 +95,12 @@ def epochs(runs: int) -> None:
         with slowed_lake(16, count, row_bytes) as lake, _warm_views(lake) as views:
             _copy(lake, copy := lake.home / "copy", lake.server)
 
-            def shuffled(path: Path, seed: int) -> float:
-                return takes(path, 16384, seed)
+            def shuffled(path: Path, seed: int, env: dict[str, str]) -> float:
+                return takes(path, 16384, seed, os.environ | env)
 
-            def scan(path: Path, seed: int) -> float:
-                return float(subprocess.check_output([sys.executable, "-c", _SCAN, path]))
+            def scan(path: Path, seed: int, env: dict[str, str]) -> float:
+                argv = [sys.executable, "-c", _SCAN, path]
+                return float(subprocess.check_output(argv, env=os.environ | env))
 
             for kind, read in ((f"Shuffled {label} rows", shuffled), ("A scan", scan)):
                 if read is scan and row_bytes < 30_000:
@@ -107,16 +108,16 @@ def epochs(runs: int) -> None:
                 ratios: dict[str, list[float]] = {name: [] for name in views}
                 shares: dict[str, list[float]] = {name: [] for name in views}
                 _drop_pages()
-                before = read(copy, 0)
+                before = read(copy, 0, {})
                 for seed in range(3 * runs):
-                    for name, (path, pids) in views.items():
+                    for name, (job, pids) in views.items():
                         _drop_pages()
                         cpu, started = _cpu_seconds(pids), time.monotonic()
-                        own = read(path, seed)
+                        own = read(job.path, seed, job.env)
                         cpu = _cpu_seconds(pids) - cpu
                         shares[name].append(100 * cpu / (time.monotonic() - started))
                         _drop_pages()
-                        after = read(copy, seed)
+                        after = read(copy, seed, {})
                         ratios[name].append((before + after) / 2 / own)
                         before = after
                 rows.append([kind, *map(statistics.median, [*ratios.values(), *shares.values()])])
@@ -128,24 +129,36 @@ def fits(runs: int) -> None:
     fragments, count, taken, rows = 20, 800, 2000, []
     with slowed_lake(fragments, count) as lake:
 
-        def epoch(path: object, seed: int) -> tuple[float, float]:
+        def epoch(path: object, seed: int, env: dict[str, str]) -> tuple[float, ...]:
             _drop_pages()
-            before = lake.proxy.settle(0.3)
-            seconds = takes(path, taken, seed, lake.env)
-            return taken / seconds, (lake.proxy.settle(0.3) - before).bytes_down
+            before, cpu = lake.proxy.settle(0.3), os.times()
+            seconds = takes(path, taken, seed, lake.env | env)
+            used, cpu_after = lake.proxy.settle(0.3) - before, os.times()
+            return (
+                taken / seconds,
+                used.bytes_down,
+                used.requests,
+                sum(cpu_after[2:4]) - sum(cpu[2:4]),
+            )
 
-        half = fragments * count * 30_000 // 2 // MIB
-        for label, size in (("Half", f"{half}MiB"), ("Nothing", "1MiB")):
+        # The footers and narrow columns of the other fragments take about 5% more.
+        sizes = {"Half of the fragments": 0.55, "Half of the bytes": 0.5, "Nothing": 0.0}
+        for label, share in sizes.items():
+            size = f"{max(int(share * fragments * count * 30_000 / MIB), 1)}MiB"
             for name, env in (("FUSE", {}), ("no FUSE", jobs.without_fuse(lake.home))):
                 words = lake.url, *_COLUMNS, "--wait", "--cache-size", size
                 with (
                     mounts.scratch() as cache,
                     jobs.job(*words, "--cache-dir", cache, env=lake.env | env) as job,
                 ):
-                    pairs = [(epoch(job.path, n), epoch(lake.url, n)) for n in range(2 * runs)]
+                    pairs = [
+                        (epoch(job.path, n, job.env), epoch(lake.url, n, {}))
+                        for n in range(2 * runs)
+                    ]
                 ratios = ([a / b for a, b in zip(*pair, strict=True)] for pair in pairs)
                 rows.append([label, name, *map(statistics.median, zip(*ratios, strict=True))])
-    table("Shuffled takes / s3://", ["What fits", "With", "Speed", "Origin bytes"], rows)
+    heading = ["Room for", "With", "Speed", "Origin bytes", "Requests", "The readers' CPU"]
+    table("Shuffled takes / s3://", heading, rows)
 
 
 def fill(runs: int) -> None:
@@ -174,6 +187,9 @@ def fill(runs: int) -> None:
 
         actions = {
             "rclone copy": partial(_copy, lake, target, lake.server),
+            "rclone copy --ignore-checksum": partial(
+                _copy, lake, target, lake.server, "--ignore-checksum"
+            ),
             "exec --wait": partial(ours, {}),
             "exec --wait, no FUSE": partial(ours, jobs.without_fuse(lake.home)),
         }

@@ -155,4 +155,5 @@ def use(
         opened = own.start(lambda _: None)
         for status in own.tables:
             _checked(TableStatus.from_json(status), require_verified=False)
+        os.environ.update(own.variables)
         yield opened

@@ -135,7 +135,7 @@ def _serve(args: argparse.Namespace, link: socket.socket, lifeline: _Pair) -> No
         with (progress := Progress([])):
             path, version, branch = use.start(progress.show)
         conclude(use.tables, require_verified=False)
-        env = {"PREFETCHD_PATH": path, "PREFETCHD_VERSION": str(version)}
+        env = use.variables | {"PREFETCHD_PATH": path, "PREFETCHD_VERSION": str(version)}
         env |= {"PREFETCHD_BRANCH": branch} if branch else {}
         _tell(link, {"env": env, "locked": use.locked})
         ends.get()

@@ -1,6 +1,7 @@
 """From a table's name to a version that stays warm until the job ends."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -51,6 +52,12 @@ class Use:
         self._note(self.tables)
         self._tender.start()
         return Table(path, warmer.settled.version, warmer.settled.branch)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """For the job's Lance, which would read 8 files of a view at once, and 64 of a bucket."""
+        is_unset = "LANCE_IO_THREADS" not in os.environ
+        return {"LANCE_IO_THREADS": "64"} if self.locked and is_unset else {}
 
     def _settle(self, attempt: Callable[[], Warmer], drop: Callable[[Warmer], None]) -> Warmer:
         ask = self._ask

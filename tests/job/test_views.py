@@ -4,13 +4,15 @@ import contextlib
 import errno
 import os
 import signal
+import subprocess
+import sys
 
 import lance
 import pytest
 
 from ..plan.test_histories import History
 from ..support import corpus, jobs, mounts, s3, series
-from ..support.commands import run
+from ..support.commands import finish, run, start
 from ..support.comparing import Reading, differences, digests, failures
 from ..support.lakes import ROOT
 from ..support.processes import alive, until
@@ -199,6 +201,20 @@ def test_what_has_no_room_is_read_from_the_bucket_and_not_through_us(lake, way):
         dataset = lance.dataset(job.path, storage_options=s3.storage_options(lake.proxy))
         assert dataset.to_table().equals(lake.table().to_table())
         assert 35_000_000 < (lake.traffic() - before).bytes_down < 55_000_000
+
+
+def test_misses_are_asked_for_at_once_as_on_the_bucket(lake, way):
+    lake.write(fragments=48, count=20, fat_bytes=2000)
+    script = "import os, lance; table = lance.dataset(os.environ['PREFETCHD_PATH'])\n"
+    script += "print(flush=True); input(); print(len(table.take(range(0, 960, 20), ['fat'])))"
+    words = [lake.url, "--manifest-only", "--wait", "--", sys.executable, "-c", script]
+    job = start("exec", *words, stdin=subprocess.PIPE, env=lake.env)
+    job.stdout.readline()
+    before = lake.traffic()
+    with lake.proxy.frozen(limit=120):
+        print(file=job.stdin, flush=True)
+        until(lambda: (lake.proxy.counters() - before).gets >= 48)
+    assert finish(job).stdout == "48\n"
 
 
 def test_a_cache_with_no_room_at_all_still_gives_the_table(lake, way):

@@ -9,7 +9,7 @@ from pathlib import Path
 from .commands import finish, start
 from .processes import family, send
 
-_WAITING = 'echo "$PREFETCHD_VERSION $PREFETCHD_PATH"; read _ || :'
+_WAITING = 'echo "$LANCE_IO_THREADS $PREFETCHD_VERSION $PREFETCHD_PATH"; read _ || :'
 
 
 def without_fuse(home):
@@ -26,7 +26,8 @@ class Job:
         self.process = start(*argv, stdin=subprocess.PIPE, **options)
         line = self.process.stdout.readline()
         assert line, self.process.communicate()[1]
-        version, _, path = line.rstrip("\n").partition(" ")
+        threads, version, path = line.rstrip("\n").split(" ", 2)
+        self.env = {"LANCE_IO_THREADS": threads} if threads else {}  # for a reader of its path
         self.version, self.path = int(version), path if "://" in path else Path(path)
 
     def helpers(self):

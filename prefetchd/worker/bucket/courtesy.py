@@ -1,7 +1,7 @@
 """Lets a job's first reads go ahead of the fill, so that its first batch comes soon.
 
-Lance makes few reads of a path at once, and each waits for a whole block. Held back for longer,
-the fill would leave most of a fast link idle for all of the first epoch.
+Each of those reads waits for a whole block. Held back for longer, the fill would leave most of a
+fast link idle for all of the first epoch.
 """
 
 import contextlib
