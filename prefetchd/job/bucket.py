@@ -12,7 +12,7 @@ from ..cache.claims import sweep
 from ..cache.places import cache_directory
 from ..core.requests import Settled
 from ..errors import CacheError, DeniedError, MountError, PrefetchError, TimedOutError
-from ..model import Policy, TableStatus
+from ..model import Limits, Policy, TableStatus
 from ..settings.options import parse_selection, path_or_url
 from ..worker.messages import Opened, Query
 from ..worker.oneshot import OwnWorker
@@ -23,6 +23,7 @@ from .report import Account
 
 _RESTART_SECONDS = 20.0
 _LONGEST_REST_SECONDS = 30.0
+_ENDING_SECONDS = 3.0
 _OPENING_SECONDS = 5.0  # with the version settled, a job is not failed over a moment more
 
 
@@ -61,7 +62,9 @@ class FromBucket:
         return self._worker.ask(query, timeout, progress)
 
     def settle(self) -> "FromBucket":
-        self.settled: Settled = self._query("settle", self._ask.seconds_left(), *self._cache)
+        self.settled: Settled = self._query(
+            "settle", self._ask.seconds_left(), *self._cache, Limits()
+        )
         return self
 
     def open(self, progress: Progress) -> Opened:
@@ -141,7 +144,7 @@ class FromBucket:
             self._rest_until = time.monotonic() + self._rest_seconds
             self._rest_seconds = min(2 * self._rest_seconds, _LONGEST_REST_SECONDS)
         if self._must_resume:
-            self._query("settle", _RESTART_SECONDS, *self._cache)
+            self._query("settle", _RESTART_SECONDS, *self._cache, Limits())
             self._must_resume = False
             self._query("open", _RESTART_SECONDS, self._point, False, self._opened.directory)
 
@@ -159,7 +162,7 @@ class FromBucket:
         return Account(fetched, False, unselected, notes)
 
     def close(self) -> None:
-        self._worker.close()
+        self._worker.close(_ENDING_SECONDS)  # it has the view's lock until it is gone
         self._end_mount()
         if self._lock is not None:
             os.close(self._lock)

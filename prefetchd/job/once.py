@@ -32,13 +32,13 @@ def warm_once(
     if place.note:
         warn(place.note)
     with contextlib.closing(OwnWorker(None)) as worker:
-        settled = worker.ask(Query(0, "settle", policy, (place.directory, cache[1])), timeout)
+        settled = worker.ask(
+            Query(0, "settle", policy, (place.directory, cache[1], limits)), timeout
+        )
         if settled.not_yet:
             raise NotYetError(settled.not_yet, policy.path)
         left = timeout and max(began + timeout - time.monotonic(), 0)
-        status: TableStatus = worker.ask(
-            Query(1, "warm", policy, (limits, verifying)), left, progress
-        )
+        status: TableStatus = worker.ask(Query(1, "warm", policy, (verifying,)), left, progress)
     return status
 
 

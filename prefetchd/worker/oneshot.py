@@ -39,9 +39,9 @@ class OwnWorker:
         if setup:
             self.send(setup)
 
-    def close(self) -> None:
+    def close(self, patience: float = 0.2) -> None:
         self._process.end()
-        self._process.is_gone(within=0.2)
+        self._process.is_gone(within=patience)
 
     @property
     def statuses(self) -> list[TableStatus]:

@@ -41,8 +41,8 @@ def test_a_mount_that_restarts_goes_on_linking_and_clears_up(lake, home):
     lake.write(fragments=2, count=1000)
     places = {"at": lake.path, "cache": home / "cache"}
     with daemon(lake.policy(columns=["fat"])) as d:
+        d.run("pause")
         with lake.mounted(**places):
-            d.run("pause")
             for file in (lake.path / "t.lance/data").iterdir():  # the footers, and no more
                 with file.open("rb", buffering=0) as opened:
                     os.pread(opened.fileno(), 10, file.stat().st_size - 10)
@@ -58,14 +58,22 @@ def test_a_mount_that_restarts_goes_on_linking_and_clears_up(lake, home):
             until(lambda: not os.listdir(home / "cache/views"))
 
 
-def test_a_branch_its_tag_and_a_struct_are_local_once_waited_for(lake):
-    def some(count, start):
-        table = rows(count, start)
-        meta = pa.StructArray.from_arrays(
-            [table[n].chunk(0) for n in ("id", "fat")], ["fps", "big"]
-        )
-        return table.append_column("meta", meta)
+def some(count, start):
+    table = rows(count, start)
+    children = [table[name].chunk(0) for name in ("id", "fat")]
+    return table.append_column("meta", pa.StructArray.from_arrays(children, ["fps", "big"]))
 
+
+def test_a_policy_for_part_of_a_struct_holds_up_no_other_column(lake):
+    lance.write_dataset(some(400, 0), lake.url, **lake.writing)
+    with daemon(lake.attach().policy(columns=["label", "meta.fps"])) as d:
+        with jobs.job("t", "--wait", "--socket", d.socket) as job:
+            assert job.cold_names() == [] and os.listdir(job.path / "data")
+            spoil_holes(job.path)
+            assert_same(digests(of_table(lake)), digests(Reading(str(job.path))))
+
+
+def test_a_branch_its_tag_and_a_struct_are_local_once_waited_for(lake):
     main = lance.write_dataset(some(400, 0), lake.url, **lake.writing)
     branch = lance.write_dataset(some(10, 400), main.create_branch("exp"), mode="append")
     main.tags.create("best", ("exp", branch.version))

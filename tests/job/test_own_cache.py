@@ -1,13 +1,14 @@
 """`warm`, `verify` and `doctor` on a URL, and a slow directory that is cached like a bucket."""
 
 import os
+import signal
 
 import lance
 import pytest
 
 import prefetchd
 
-from ..support import jobs
+from ..support import jobs, mounts
 from ..support.commands import run, run_json
 from ..support.comparing import Reading, digests
 from ..support.sites import MIB, rows, write
@@ -111,3 +112,12 @@ def test_a_file_that_is_replaced_in_a_slow_directory_is_fetched_again(home):
     file.write_bytes(file.read_bytes().replace(old, old[8:] + old[:8], 1))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert ids()[6:10] == [6, 8, 7, 9]
+
+
+def test_a_hung_slow_directory_gets_an_answer(home):
+    write(home / "origin/t")
+    with mounts.builtin_mount(home / "origin") as slow:
+        slow.send_signal(signal.SIGSTOP)
+        words = slow.path / "t", "--cache-dir", home / "cache"
+        assert "hung" in run("warm", *words, "--stall-after", "1s", code=5).stderr
+        run("exec", *words, "--timeout", "2s", "--", "true", code=3)

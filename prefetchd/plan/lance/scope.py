@@ -25,6 +25,7 @@ class Scope:
     tested_ids: set[int]  # the fields that the filter looks at
     matching: FragmentReader
     unmatched: FragmentReader  # for fragments in which the filter finds no row
+    widened_ids: set[int]  # the top-level columns of which only a part was asked for
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,12 +82,19 @@ class Opener:
             shape = self.filter.shape(schema, selected, by_index)
             everywhere += shape.everywhere
             tested_ids = {c.id for t in shape.tested for c in (*t.lineage(), *t.family())}
+        widened_ids: set[int] = set()
         if selection.for_view:
+            asked = {column for own in (*selected, *everywhere) for column in own.family()}
             selected, everywhere = _widened(selected), _widened(everywhere)
+            widened_ids = {c.lineage()[0].id for c in (*selected, *everywhere) if c not in asked}
         matching = Projection(schema, [*selected, *everywhere], hidden, selection.blobs)
         unmatched = Projection(schema, everywhere, hidden, payloads=False)
-        readers = (FragmentReader(own, selection.for_view) for own in (matching, unmatched))
-        return Scope(key, schema, selected, warnings, tested_ids, *readers)
+        of_matching, of_others = (
+            FragmentReader(p, selection.for_view) for p in (matching, unmatched)
+        )
+        return Scope(
+            key, schema, selected, warnings, tested_ids, of_matching, of_others, widened_ids
+        )
 
 
 def _widened(columns: Iterable[Column]) -> list[Column]:

@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from ...cache import Cache
-from ...core.requests import Count, Key, Settled
+from ...core.requests import Answer, Count, Key, Settled
+from ...core.status import stall
 from ...errors import CacheError, DeniedError, PrefetchError
 from ...formats import Planner, load_planner, view_planner
 from ...io.cached import CachedBucket
@@ -37,15 +39,20 @@ class _Worker:
         self._snapshot: Snapshot | None = None
         self._fill: Fill | None = None
         self._reported_bytes = 0
+        self._limits = Limits()
+        self._preparing: dict[int, tuple[str, float]] = {}  # the open questions, and since when
 
     def receive(self, message: object) -> None:
         def answer(query: Query) -> None:
             reports = answered(query, lambda *own: getattr(self, query.name)(query.subject, *own))
+            self._preparing.pop(query.id, None)
             self._report()
             for report in reports:
                 self._send(report)
 
         if isinstance(message, Query):
+            if message.name in ("examine", "settle", "open"):  # the fill tells of its own stalls
+                self._preparing[message.id] = message.subject.path, time.monotonic()
             threading.Thread(target=answer, args=(message,), daemon=True).start()
 
     def run(self) -> NoReturn:
@@ -55,9 +62,19 @@ class _Worker:
             self._news.wait(_HEARTBEAT_SECONDS if is_over else _REPORT_SECONDS)
             self._news.clear()
             self._report()
+            self._give_up_on_silence()
             if isinstance(self._cache, Cache):
                 with contextlib.suppress(OSError):
                     self._cache.give_back()
+
+    def _give_up_on_silence(self) -> None:
+        """A call into a hung directory has no time limit of its own."""
+        limit = self._limits.stall_after
+        for id_, (path, since) in self._preparing.copy().items():
+            is_silent = self._source is None or self._source.silent_seconds() > limit
+            if is_silent and time.monotonic() > since + limit:
+                self._preparing.pop(id_, None)
+                self._send(Answer(id_, error=stall(path, limit)))
 
     def _report(self) -> None:
         with self._reporting:
@@ -97,7 +114,8 @@ class _Worker:
             "findings": [{"level": "problem", "message": own, "fix": None} for own in problems],
         }
 
-    def settle(self, policy: Policy, directory: str, size: int | None) -> Settled:
+    def settle(self, policy: Policy, directory: str, size: int | None, limits: Limits) -> Settled:
+        self._limits = limits
         source = CachedBucket(policy.path, self._open_cache(directory, size))
         with self._reporting:
             self._source, self._reported_bytes = source, 0
@@ -132,16 +150,16 @@ class _Worker:
         path = view.path if view else source.for_lance(snapshot.root)
         return Opened(path, old or claim.directory, warnings)
 
-    def warm(self, policy: Policy, limits: Limits, verifying: bool) -> TableStatus:
+    def warm(self, policy: Policy, verifying: bool) -> TableStatus:
         """With no job and no view. It fetches what a view would need."""
         cache, source, snapshot = self._ready()
-        source.limit(limits)
+        source.limit(self._limits)
         with _writing_to(cache):
             claim = cache.claim()
         with contextlib.closing(claim):
             subject = _as_viewed(policy)
             self._fill = Fill(source, cache, claim, subject, snapshot, None, self._news.set)
-            self._fill.start(Manner(limits, verifying))
+            self._fill.start(Manner(self._limits, verifying))
             return self._fill.wait(outlasts_stalls=False)
 
     def wait(self, policy: Policy, outlasts_stalls: bool) -> TableStatus:

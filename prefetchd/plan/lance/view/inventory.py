@@ -56,6 +56,8 @@ class Inventory:
         # Descriptors without their payloads would lead Lance into holes.
         self.without_payloads = set() if selection.blobs else read & blobs
         self._wanted = read - self.without_payloads
+        if not selection.for_view:  # their rest is never fetched, and would hold up whole files
+            self._wanted -= version.scope.widened_ids
         # A filter has these fetched in every fragment, and the others only where it matches.
         self.early = version.scope.unmatched.projection.tops - blobs if selection.where else set()
         self._shapes: dict[tuple[bytes, bytes], Shape | None] = {}
