@@ -54,9 +54,10 @@ def no_cloud():
 
 
 @pytest.fixture(autouse=True)
-def own_variables():
+def own_variables(tmp_path_factory):
     """A planner that runs in a test's process sets some for Lance, which readers would inherit."""
-    with mock.patch.dict(os.environ):
+    cache = tmp_path_factory.getbasetemp() / "cache-home"  # never the user's own
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(cache)):
         yield
 
 

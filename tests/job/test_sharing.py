@@ -206,7 +206,10 @@ def test_a_cache_is_never_on_a_network_disk(lake, rclone):
     )
     private = ["--mount", "sh", "-ec", 'mount -t tmpfs none /var/tmp; exec "$@"', "sh", PREFETCHD]
     with jobs.job(
-        lake.url, before=private, command="unshare", env=env | {"HOME": str(shared)}
+        lake.url,
+        before=private,
+        command="unshare",
+        env=env | {"HOME": str(shared), "XDG_CACHE_HOME": ""},
     ) as job:
         assert job.path.is_relative_to("/var/tmp/prefetchd-0")
         assert "network disk (fuse.rclone), so the cache is in /var/tmp/prefetchd-0" in job.end()
