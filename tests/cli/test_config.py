@@ -127,7 +127,7 @@ def test_a_symlinked_path_belongs_to_the_mount_that_it_leads_to(builtin, home):
         ["warm", "/x", "--timeout", "1y"],
         ["warm", "/x", "--epoch", "1"],
         ["warm", "/x", "-c", ""],
-        ["warm", "s3://b/t"],
+        ["warm", "ftp://b/t"],
         ["run", "--config", "/no/file"],
         ["warm", "/x", "--concurrency", "0", "--best-effort"],
     ],
