@@ -24,6 +24,7 @@ Fetch = Callable[[int, int], Iterable[Any]]  # gives those bytes as buffers of a
 _WRITEBACK_BYTES = 4 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _MOST_WAITS = 64
+_PATIENCE_FACTOR = 4  # a fetcher also waits for a store and a disk, which many jobs keep busy
 _PROGRESS_SECONDS = 0.1
 _start_writeback = ctypes.CDLL(None).sync_file_range
 _start_writeback.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
@@ -140,7 +141,7 @@ class Filling:
             start = locks.start_of_other(files.fd, FETCHING + run.start, len(run)) or FETCHING
             return list(files.record.slots([min(max(start - FETCHING, 0), run[-1])]))
 
-        has_ended = locks.wait(is_over, locks.PATIENCE_SECONDS, progress)
+        has_ended = locks.wait(is_over, _PATIENCE_FACTOR * locks.PATIENCE_SECONDS, progress)
         self._waits = self._waits + 1 if has_ended else _MOST_WAITS
 
     def _reserve(self, files: Files, run: range) -> range:

@@ -65,9 +65,10 @@ def exec(args: argparse.Namespace) -> NoReturn:
         raise PrefetchError.from_json(reply["error"])
     if not reply:
         raise PrefetchError("the process that prepares the table ended; was it killed?")
-    # The command has the lock too, so that its view outlives all of us.
+    # The command has the lock and the lifeline too, so that its view and mount outlive us.
     if (lock := locks.hold(reply["locked"]) if reply["locked"] else None) is not None:
         os.set_inheritable(lock, True)
+        lifeline[0].set_inheritable(True)
     inherited = {name: value for name, value in os.environ.items() if name != "PREFETCHD_BRANCH"}
     try:
         code = command.run(args.command, inherited | reply["env"], lambda pid: _tell(ours, pid))
@@ -78,6 +79,8 @@ def exec(args: argparse.Namespace) -> NoReturn:
         os.close(lock)
     _tell(ours, 0)
     _await_end(ours)
+    with contextlib.suppress(OSError):
+        lifeline[0].shutdown(socket.SHUT_RDWR)  # whatever the command has left running
     command.end_as(code)
 
 

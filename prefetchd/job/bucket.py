@@ -24,7 +24,7 @@ from .report import Account
 _RESTART_SECONDS = 20.0
 _LONGEST_REST_SECONDS = 30.0
 _ENDING_SECONDS = 3.0
-_OPENING_SECONDS = 5.0  # with the version settled, a job is not failed over a moment more
+_OPENING_SECONDS = 20.0  # with the version settled, a job is not failed over a moment more
 
 
 class FromBucket:

@@ -71,7 +71,7 @@ def test_a_job_takes_over_what_a_stopped_one_had_begun(lake, way):
         send(stopped, signal.SIGSTOP)
         try:
             lake.proxy.set(mode="up")
-            assert run("exec", lake.url, "--timeout", "15s", *TRAIN, env=lake.env).stdout == total(
+            assert run("exec", lake.url, "--timeout", "30s", *TRAIN, env=lake.env).stdout == total(
                 3000
             )
             with jobs.job(lake.url, "--wait", env=lake.env) as second:
@@ -96,9 +96,11 @@ def test_each_job_uses_its_own_keys(lake, way, stack):
             )
 
 
-def test_sixteen_tasks_in_namespaces_of_their_own_fetch_the_table_once(lake, way):
+def test_sixteen_tasks_in_namespaces_of_their_own_fetch_the_table_once(lake, way, stack):
     require(os.geteuid() == 0, "namespaces need root")
     lake.write(fragments=4, count=1000)
+    # In memory, since other tests' syncs can stall the disk, and a stalled fetch is taken over.
+    lake.env["PREFETCHD_CACHE_DIR"] = str(stack.enter_context(mounts.small_disk("256m")) / "cache")
     alone = ["--mount", "--pid", "--fork", "--mount-proc", PREFETCHD, "exec", lake.url, "--wait"]
     before = lake.traffic()
     tasks = [start(*alone, "--", "true", command="unshare", env=lake.env) for _ in range(16)]
