@@ -149,5 +149,6 @@ def _start_time(pid: int) -> bytes | None:
     """It tells a process from a later one with the same id. None once it has ended."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].split()
-        return None if fields[0] == b"Z" else fields[19]
+        # Its other threads may outlast the first, and with them its lock on the view.
+        return None if fields[0] == b"Z" and int(fields[17]) <= 1 else fields[19]
     return None
