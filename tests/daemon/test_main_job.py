@@ -17,7 +17,8 @@ from ..support.sites import MIB, NARROW, reading, rows, start_reader, table_byte
 
 BIG = 12800  # rows of a 128 MB fragment, which is far more than any mount's block or over-read
 # For the narrow columns: a few blocks, or on an old rclone its window and then its over-read.
-MOST_A_FRAGMENT = {"juicefs": 20 * MIB, "rclone": 40 * MIB, "builtin": 5 * MIB}
+# rclone reads on until our close arrives, so its figure varies by one 16 MiB buffer.
+MOST_A_FRAGMENT = {"juicefs": 20 * MIB, "rclone": 48 * MIB, "builtin": 5 * MIB}
 
 
 @pytest.mark.every_case
@@ -27,7 +28,7 @@ def test_commits_end_warm_for_a_small_part_of_the_table(site):
     with daemon(site.attach().policy()) as d:
         assert d.wait() == 1
         first = site.fetched()
-        assert first < 2 * MOST_A_FRAGMENT[site.kind] < table_bytes(origin) / 3
+        assert first < 2 * MOST_A_FRAGMENT[site.kind] < table_bytes(origin) / 2.5
         assert d.status()["verified"]
         site.assert_warm("t.lance")
 
