@@ -36,6 +36,7 @@ class Setup(NamedTuple):
     poll: float = 1.0
     jitter: float = 0.0
     paused: bool = False
+    job_order: tuple[Key, ...] = ()  # the versions that jobs hold or wait for, oldest first
 
 
 class Wait(NamedTuple):

@@ -60,14 +60,17 @@ class Roster:
     def _ranks(self, held: Sequence[Key], waited: Iterable[Key]) -> dict[Key, Rank]:
         """A hold goes before its table, and a version that only a caller wants after all tables."""
         ranks: dict[Key, Rank] = {key: (_LAST,) for key in waited if key.name in self.finders}
+        ages = {key: at for at, key in enumerate(self._context.setup.job_order)}
         for place, (name, finder) in enumerate(self.finders.items()):
             pins = [key for key in held if key.name == name]
+            if finder.policy.is_job:
+                ranks |= {key: (-finder.policy.priority, ages.get(key, _LAST)) for key in pins}
+                continue
             paths = dict.fromkeys([*finder.paths, *(key.path for key in pins)])
             level = -finder.policy.priority, finder.policy.selection.partial
             orders = {path: (*level, place, at) for at, path in enumerate(paths)}
             ranks |= {key: (*orders[key.path], 0) for key in pins}
-            followed = () if finder.policy.is_job else finder.paths
-            ranks |= {Key(name, path): (*orders[path], 1) for path in followed}
+            ranks |= {Key(name, path): (*orders[path], 1) for path in finder.paths}
             staged = finder.paths if finder.policy.staged else ()
             ranks |= {Key(name, path, staged=True): (_LAST + 1, *orders[path]) for path in staged}
         return ranks

@@ -2,12 +2,13 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import trio
 
-from ..core.requests import Answer, Count, Key, Setup, Wait
+from ..core.requests import Answer, Count, Key, Pin, Setup, Wait
 from ..errors import StalledError, UsageError, suggestion
 from ..model import Limits, Policy, TableStatus
 from ..settings.config import Config
@@ -38,6 +39,8 @@ class Fleet:
         self.on_count: Callable[[Count], None] = lambda _: None
         self._holds: Sequence[Hold] = ()
         self._jobs: list[Policy] = []  # of the requests under way
+        self._awaited: list[Key] = []  # the versions that those requests are for
+        self.job_ages: dict[Key, float] = {}  # since when jobs have wanted each, without a break
         self.policies: tuple[Policy, ...] = ()  # the config's, and then the jobs' own
         self._table = MountTable()
         self._journal = Journal()
@@ -56,6 +59,10 @@ class Fleet:
         self._holds, config, table = holds, self.config, self._table
         asked = dict.fromkeys([*(hold.job for hold in holds if hold.job), *self._jobs])
         self.policies = (*config.policies, *(job for job in asked if self.takes_jobs(job.path)))
+        ages = {key: self.job_ages.get(key, time.time()) for key in self._awaited}
+        for hold in (hold for hold in holds if hold.job):
+            ages[hold.key] = min(ages.get(hold.key, hold.since), hold.since)
+        self.job_ages = dict(sorted(ages.items(), key=lambda entry: entry[1]))
         # A worker stands by for jobs, since starting one would delay each.
         groups: dict[str, list[Policy]] = {
             m: [] for m, own in config.mounts.items() if own.job_budget
@@ -84,6 +91,7 @@ class Fleet:
                 config.daemon.poll,
                 config.daemon.jitter,
                 self.paused,
+                tuple(key for key in self.job_ages if key.name in named),
             )
             supervisor.configure(setup, table.holding(table.resolve_locally(mount)))
         self._announce()
@@ -96,7 +104,7 @@ class Fleet:
         return self._table.holding(self._table.resolve_locally(path)).type == "fuse.prefetchd"
 
     @contextlib.contextmanager
-    def serving(self, policy: Policy) -> Iterator[None]:
+    def serving(self, policy: Policy, pin: Pin | None = None) -> Iterator[None]:
         """Gives a job's own policy to a worker meanwhile."""
         if not self.takes_jobs(policy.path):
             raise UsageError(
@@ -104,11 +112,13 @@ class Fleet:
                 "own only on a mount that has job_budget under [mounts]; ask its admin to set that"
             )
         self._jobs.append(policy)
+        self._awaited.append(key := Key(policy.name, policy.path, pin))
         try:
             self.apply(self._holds)
             yield
         finally:
             self._jobs.remove(policy)
+            self._awaited.remove(key)
             self.apply(self._holds)
 
     def find(self, name: str, path: str) -> list[Target]:

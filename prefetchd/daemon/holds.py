@@ -33,10 +33,16 @@ class Hold(NamedTuple):
     branch: str | None
     expires: float  # seconds since 1970
     job: Policy | None = None  # if it is of a job's own selection, and not of a policy's
+    since: float = 0.0  # when its version was first asked for, which ranks it among jobs
 
     @property
     def key(self) -> Key:
         return Key(self.name, self.path, Pin(self.version, self.branch))
+
+    @property
+    def use(self) -> tuple[object, ...]:
+        """What a live hold has in common with itself after a restart."""
+        return self.id, self.uid, self.path, self.version, self.branch
 
     def stored(self) -> dict[str, Any]:
         """A release that knows no `job` passes over it, and finds no policy of that name."""
@@ -49,6 +55,7 @@ class Hold(NamedTuple):
 
 def _from_stored(entry: dict[str, Any]) -> Hold:
     hold = Hold(*(entry[name] for name in Hold._fields[: len(_TYPES)]))
+    hold = hold._replace(since=float(entry.get("since", 0)))
     try:
         job = jobs.from_json(entry["job"], hold.path, hold.uid) if entry.get("job") else None
     except UsageError as error:
@@ -61,6 +68,7 @@ class Holds:
 
     def __init__(self, state_dir: str) -> None:
         self._path = os.path.join(state_dir, "holds.json")
+        self._earlier: dict[tuple[object, ...], float] = {}  # `since` of the last run's live holds
         self._timed: tuple[Hold, ...] = self._load()
         self._live: dict[object, list[Hold]] = {}
         self._unstored = False
@@ -75,7 +83,13 @@ class Holds:
     def living(self, new: list[Hold], settings: DaemonSettings) -> Iterator[None]:
         """Holds that last as long as a connection. Their client asks again after a restart."""
         self._check_count([*self.all, *new], new[0].uid, settings)
-        self._live[token := object()] = new
+        self._live[token := object()] = [
+            hold._replace(since=min(self._earlier.pop(hold.use, hold.since), hold.since))
+            for hold in new
+        ]
+        if any(hold.job for hold in new):  # only its age is stored, so a failure refuses nothing
+            self._unstored = True
+            self.catch_up()
         try:
             yield
         finally:
@@ -147,6 +161,7 @@ class Holds:
                 problem = f"has format {document['format']}, and this prefetchd knows {FORMAT}"
                 raise ConfigError(f"{self._path} {problem}; upgrade, or move it away", self._path)
             holds = list(map(_from_stored, document["holds"]))
+            self._earlier = {h.use: h.since for h in map(_from_stored, document.get("live", ()))}
             if not all(all(map(isinstance, hold, _TYPES)) and hold.to_json() for hold in holds):
                 raise ValueError("a field has the wrong type")
         except (FileNotFoundError, NotADirectoryError):
@@ -172,10 +187,12 @@ class Holds:
 
     def _store(self, holds: tuple[Hold, ...]) -> None:
         directory, staged = os.path.dirname(self._path), f"{self._path}.new"
+        live = [hold.stored() for own in self._live.values() for hold in own if hold.job]
+        document = {"format": FORMAT, "holds": [hold.stored() for hold in holds], "live": live}
         try:
             os.makedirs(directory, exist_ok=True)
             with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                json.dump({"format": FORMAT, "holds": [h.stored() for h in holds]}, file, indent=1)
+                json.dump(document, file, indent=1)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(staged, self._path)

@@ -164,12 +164,13 @@ class Requests:
         ttl = optional(request, "ttl", float)
         expires = time.time() + self._holds.checked_ttl(id_, ttl, self._fleet.config.daemon)
         jobs = {policy.name: policy for policy in self._fleet.policies if policy.is_job}
-        return [
+        holds = [
             Hold(
                 id_, caller.uid, t.name, t.path, t.version or 0, t.branch, expires, jobs.get(t.name)
             )
             for t in tables
         ]
+        return [h._replace(since=self._fleet.job_ages.get(h.key, time.time())) for h in holds]
 
     def _add(self, holds: list[Hold]) -> None:
         self._holds.add(holds, self._fleet.config.daemon)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..control.server import Caller
-from ..core.requests import Settled
+from ..core.requests import Pin, Settled
 from ..errors import UsageError
 from ..model import Policy, Selection
 from .fields import Json, optional, required
@@ -76,5 +76,6 @@ async def subject_of(
     with fleet.serving(asked := job_policy(path, selection, caller.user)):
         settled = await settle(asked)
     pinned = replace(selection, version=None, tag=None, branch=settled.branch)
-    with fleet.serving(job := job_policy(path, pinned, caller.user)):
+    job = job_policy(path, pinned, caller.user)
+    with fleet.serving(job, Pin(settled.version, settled.branch)):
         yield Subject([Target(job, path)], settled.version, settled)
