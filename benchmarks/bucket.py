@@ -16,12 +16,13 @@ import prefetchd
 from prefetchd.cache import Cache
 from prefetchd.cache.files import opened
 from prefetchd.cache.layout import SLOT, Shape, block_cost, data_path
-from tests.support import jobs, lakes, mounts
+from tests.support import jobs, mounts
 from tests.support.commands import run
 from tests.support.lakes import Lake
 from tests.support.processes import family, until
 from tests.support.sites import site, write
 
+from . import minio
 from .report import MIB, interleaved, table, timed
 from .warming import LINK, NAME, rclone_version
 
@@ -56,7 +57,7 @@ def takes(path: object, count: int, seed: int = 0, env: dict[str, str] | None = 
 
 @contextlib.contextmanager
 def slowed_lake(fragments: int, rows: int, row_bytes: int = 30_000) -> Iterator[Lake]:
-    with lakes.lake() as lake:
+    with minio.lake() as lake:
         lake.write(fragments, count=rows, fat_bytes=row_bytes)
         lake.proxy.set(**LINK)
         os.sync()
@@ -162,7 +163,7 @@ def start(runs: int, count: int = 500_000) -> None:
 def record(runs: int, count: int = 30_000_000) -> None:
     """The record takes 144 bytes of disk for each block. Each job fetches its table anew."""
     full = count * block_cost(MIB)
-    with lakes.lake() as lake:
+    with minio.lake() as lake:
         lake.write(4, count=250)
         large, empty = lake.home / "large", lake.home / "empty"
         _make_up_format_2(large, count, 1000), os.sync()

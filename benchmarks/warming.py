@@ -17,11 +17,12 @@ import prefetchd
 from prefetchd.ranges import align, total
 from tests.support import mounts
 from tests.support.commands import daemon
-from tests.support.lakes import Lake, lake
+from tests.support.lakes import Lake
 from tests.support.processes import PREFETCHD, program
 from tests.support.proxy import proxy
 from tests.support.sites import Site, reading, site, start_reader
 
+from .minio import lake
 from .objects import object_server
 from .report import MIB, busy_seconds, table, timed
 

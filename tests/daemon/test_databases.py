@@ -44,7 +44,7 @@ def test_a_table_is_opened_by_name_with_the_store_frozen(site):
 
 
 def test_a_clone_that_names_a_bucket_is_warmed_and_never_verified(home):
-    with s3.minio() as server:
+    with s3.server() as server:
         options = s3.storage_options(server)
         source = lance.write_dataset(rows(9), "s3://lake/source", storage_options=options)
         source.shallow_clone("s3://lake/clone", 1, storage_options=options)

@@ -74,7 +74,6 @@ def test_a_plain_users_daemon_notices_too(juicefs, as_nobody):
         juicefs.assert_warm("t.lance", None)
 
 
-@pytest.mark.at_scale
 def test_wait_refetches_many_small_files_that_were_evicted(juicefs, home):
     write(home / "t", fragments=400, count=1, fat_bytes=2000)
     subprocess.run(["cp", "-r", home / "t", juicefs.origin / "t.lance"], check=True)

@@ -134,7 +134,6 @@ def test_a_dead_or_stopped_worker_is_replaced(home, number):
         until(lambda: len(d.workers()) == 1 and d.workers() != [worker])
 
 
-@pytest.mark.at_scale
 def test_three_nodes_each_warm_their_shard_and_fetch_one_copy_between_them(juicefs, stack):
     write(origin := juicefs.origin / "t.lance", fragments=6, count=300)
     nodes = []

@@ -21,7 +21,6 @@ BIG = 12800  # rows of a 128 MB fragment, which is far more than any mount's blo
 MOST_A_FRAGMENT = {"juicefs": 20 * MIB, "rclone": 48 * MIB, "builtin": 5 * MIB}
 
 
-@pytest.mark.every_case
 def test_commits_end_warm_for_a_small_part_of_the_table(site):
     origin = site.origin / "t.lance"
     write(origin, fragments=2, count=BIG)
@@ -39,7 +38,6 @@ def test_commits_end_warm_for_a_small_part_of_the_table(site):
         site.assert_warm("t.lance")
 
 
-@pytest.mark.every_case
 def test_takes_of_the_last_rows_before_a_block_boundary_do_not_wait(site):
     """The kernel reads ahead from them into the next block, in the same request."""
     vectors = np.random.default_rng(0).random(2048 * 1024, np.float32)  # exactly 8 MiB
@@ -66,7 +64,6 @@ def test_a_cold_table_blocks_on_the_frozen_store(site):
     assert reading(reader) == reading(start_reader(site.origin / "t.lance"))
 
 
-@pytest.mark.every_case
 def test_every_kind_of_commit_ends_warm(site):
     origin = site.origin / "t.lance"
     write(origin, fragments=3, count=600)

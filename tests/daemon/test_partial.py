@@ -164,7 +164,6 @@ def test_a_finished_warm_outlasts_a_scan_and_spares_a_policy(lake):
 
 
 @pytest.mark.parametrize("is_keeper", [False, True])
-@pytest.mark.every_case
 def test_only_named_users_keep_blocks(home, as_nobody, is_keeper):
     write(home / "origin/t.lance")
     options = ["--allow-other", *(["--keeper", "nobody"] if is_keeper else [])]

@@ -83,7 +83,6 @@ def test_many_ranks_that_each_warm_share_one_limit(home):
         run("warm", spy.path / "t.lance", "--require-verified", code=1)
 
 
-@pytest.mark.at_scale
 def test_ten_thousand_files_are_warmed_with_few_descriptors(home):
     write(home / "t.lance", fragments=10_000, count=1, fat_bytes=10)
     with mounts.builtin_mount(home) as mount:

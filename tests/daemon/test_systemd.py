@@ -148,7 +148,7 @@ def assert_a_third_user_gets_a_view(machine):
 def mount_a_bucket(machine):
     with open(f"/proc/{machine.init}/ns/net") as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-    with s3.minio() as server:
+    with s3.server() as server:
         server.put_exactly("train/f")
         options = "OPTIONS=--gid prefetchd --umask 027"
         machine.write(

@@ -140,7 +140,6 @@ def test_a_volume_with_smaller_blocks(juicefs, as_nobody, stack):
     juicefs.assert_warm("t.lance")
 
 
-@pytest.mark.at_scale
 def test_a_directory_of_many_files_is_not_listed_for_each(juicefs, home):
     """JuiceFS lists a file's directory to give its layout. The large files here come last."""
     write(home / "t", fragments=200, count=2)

@@ -12,7 +12,7 @@ from ..support.sites import MIB, reading, start_reader, write
 @pytest.fixture
 def mounted(home, stack):
     write(home / "t", fragments=3, count=1000)
-    server = stack.enter_context(s3.minio())
+    server = stack.enter_context(s3.server())
     server.upload(home / "t", "t")
     link = stack.enter_context(proxy(server, latency=0))
     return stack.enter_context(s3.s3fs_mount(link)).path / "t", link

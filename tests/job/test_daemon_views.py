@@ -5,7 +5,6 @@ import subprocess
 
 import lance
 import pyarrow as pa
-import pytest
 
 from ..support import jobs, mounts
 from ..support.commands import daemon, run
@@ -121,7 +120,6 @@ def test_a_view_lets_in_its_user_alone_and_lends_no_file(home, as_nobody):
                 assert job.path == mount.path / "t"
 
 
-@pytest.mark.every_case
 def test_a_branch_gives_its_own_rows_on_every_kind_of_mount(site):
     main = write(site.origin / "t.lance")
     branch = lance.write_dataset(rows(10, 100), main.create_branch("exp"), mode="append")

@@ -171,7 +171,6 @@ def test_with_fuse_a_job_starts_at_once_and_its_open_dataset_turns_direct(lake):
 
 
 @pytest.mark.parametrize("words", [["--no-wait"], ["--timeout", "10s"]])
-@pytest.mark.every_case
 def test_without_fuse_a_job_may_start_early_and_later_openings_find_more(lake, words):
     lake.write(fragments=3, count=500).delete("id % 5 = 0")
     env = lake.env | jobs.without_fuse(lake.home)

@@ -155,7 +155,6 @@ def test_one_listing_vouches_for_many_files_and_changes_still_show(lake):
         (["--uid", "nobody"], True),
     ],
 )
-@pytest.mark.every_case
 def test_who_may_read_is_the_admins_choice(lake, options, readable):
     lake.client.put("train/d/f", b"x")
     assert (lake.attach("--allow-other", *options).path / "d/f").read_bytes() == b"x"

@@ -55,7 +55,6 @@ def test_a_cold_sequential_reader_gets_read_ahead_and_a_warmer_does_not(rig):
 
 
 @pytest.mark.parametrize("user", ["reader", "warmer"])
-@pytest.mark.every_case
 def test_the_cache_and_its_order_of_use_survive_a_restart(rig, user):
     def use(block):
         if user == "reader":

@@ -143,7 +143,6 @@ class BucketWalk(Walk):
 
 
 @pytest.mark.parametrize(("kind", "seed"), [(Walk, 0), (BucketWalk, 3)])
-@pytest.mark.every_case
 def test_random_operations(rig, stack, kind, seed):
     walk, happened = kind(rig, seed, stack), set()
     weights = {"read": 50, "stat": 8, "list": 8, "replace": 10, "delete": 2, "evict": 6}

@@ -31,7 +31,7 @@ def test_no_job_reads_outside_its_plan_and_scans_are_planned_tightly(tmp_path):
     assert statistics.quantiles(ratios, n=10)[-1] <= 1.25
 
 
-@pytest.mark.parametrize("turns", [(0,), pytest.param((3, -2, -1), marks=pytest.mark.at_scale)])
+@pytest.mark.parametrize("turns", [(0,), (3, -2, -1)])
 def test_results_are_the_same_with_every_unplanned_byte_zeroed(tmp_path, turns):
     """Each round zeroes all tables at once, each down to the plan of one of its jobs."""
     queues = [judging.jobs_of(corpus.build(tmp_path / name, name)) for name in corpus.CASES]
@@ -113,7 +113,6 @@ def test_a_blob_inside_a_struct_is_found(maker):
     assert judging.plan(maker.uri, columns="media.n").bytes < 20_000
 
 
-@pytest.mark.at_scale
 def test_a_table_of_n_dimensional_variables(maker):
     """As lance-nd writes them: many structs, sparse fragments, a widened one, an aborted writer."""
 

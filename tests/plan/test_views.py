@@ -130,7 +130,6 @@ def test_lancedb_opens_a_view_by_its_name(tmp_path, views):
     assert compare_in_child(cases, views, sys.executable, by_lancedb=True) == set(names)
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("seed", range(8))
 def test_every_version_of_a_random_history(maker, views, seed):
     history, rng = History(maker, seed), random.Random(seed)

@@ -253,7 +253,7 @@ def test_stray_reads_are_found_in_a_base(tmp_path, views):
 
 
 def test_a_branch_and_a_clone_in_a_bucket(maker, views, monkeypatch):
-    with s3.minio() as server:
+    with s3.server() as server:
         for name, value in s3.variables(server).items():
             monkeypatch.setenv(name, value)
         table, maker.uri = "s3://lake/my täble #1.lance", "s3://lake/my%20t%C3%A4ble%20%231.lance"

@@ -8,7 +8,7 @@ import http.client
 import socket
 
 from .mounts import scratch
-from .processes import clean_environment, program, running, skip_if_quick
+from .processes import clean_environment, free_port, program, running, skip_if_quick
 
 ACCOUNT, KEY, CONTAINER = "tests", base64.b64encode(b"test-secret-0123").decode(), "lake"
 
@@ -39,11 +39,8 @@ def azurite():
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     skip_if_quick()
-    with scratch() as work, socket.socket() as reserved:
-        # It starts slowly, and another test's server could be given the port meanwhile.
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        port = reserved.getsockname()[1]
+    with scratch() as work:
+        port = free_port()
         argv = [program("azurite-blob"), "--blobHost", "127.0.0.1", "--blobPort", port, "--silent"]
         argv += ["--location", work, "--disableTelemetry", "--skipApiVersionCheck"]
         env = clean_environment(work) | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"}

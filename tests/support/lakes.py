@@ -16,9 +16,9 @@ ROOT = f"s3://{s3.BUCKET}/train"
 class Lake:
     kind = "bucket"
 
-    def __init__(self, stack):
+    def __init__(self, stack, server=s3.server):
         self._stack = stack
-        self.server = stack.enter_context(s3.minio())
+        self.server = stack.enter_context(server())
         self.client = self.server.client()
         self.proxy = stack.enter_context(proxy(self.server, latency=0.005))
         self.home = stack.enter_context(mounts.scratch())
@@ -73,6 +73,6 @@ class Lake:
 
 
 @contextlib.contextmanager
-def lake():
+def lake(server=s3.server):
     with contextlib.ExitStack() as stack:
-        yield Lake(stack)
+        yield Lake(stack, server)

@@ -52,9 +52,25 @@ def clean_environment(home):
     return {"PATH": SEARCH_PATH, "HOME": str(home), "AWS_EC2_METADATA_DISABLED": "true"}
 
 
+def _own_ports():
+    """Ports below those that the kernel hands out, from ranges that no other test process has."""
+    with contextlib.ExitStack() as claims:
+        for first in range(20_000, 32_000, 20):
+            with contextlib.suppress(OSError):
+                claim = claims.enter_context(socket.socket(socket.AF_UNIX))
+                claim.bind(f"\0prefetchd-tests-ports-{first}")
+                yield from range(first, first + 20)
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 def family(pid):

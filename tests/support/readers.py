@@ -1,15 +1,12 @@
 """A job that scans a table and takes from it, in a process of its own."""
 
 import hashlib
-import multiprocessing
 import os
 import random
 
 import lance
 
-# Importing Lance takes longer than most of these jobs do.
-_STARTER = multiprocessing.get_context("forkserver")
-_STARTER.set_forkserver_preload([__name__, "pyarrow.dataset"])
+from .forks import FORKS
 
 
 def _read(result, path, columns, reference, env):
@@ -24,8 +21,8 @@ def _read(result, path, columns, reference, env):
 
 
 def start(*arguments):
-    result, theirs = _STARTER.Pipe(duplex=False)
-    process = _STARTER.Process(target=_read, args=(theirs, *arguments), daemon=True)
+    result, theirs = FORKS.Pipe(duplex=False)
+    process = FORKS.Process(target=_read, args=(theirs, *arguments), daemon=True)
     with theirs:
         process.start()
     process.result = result

@@ -1,16 +1,18 @@
-"""A MinIO server on loopback, and clients that can reach nothing else."""
+"""An S3 server on loopback, and clients that can reach nothing else."""
 
 import contextlib
 import dataclasses
-import http.client
+import importlib.util
+import socket
 import subprocess
 from pathlib import Path
 from urllib.parse import quote
 
 from obstore.store import S3Store
 
-from .mounts import mounted, scratch
-from .processes import clean_environment, free_port, program, running, skip_if_quick
+from .forks import FORKS
+from .mounts import mounted
+from .processes import program, skip_if_quick
 
 BUCKET, KEY, SECRET = "lake", "test-key", "test-secret-0123"
 
@@ -68,27 +70,26 @@ class Server:
                 client.put(f"{prefix}/{path.relative_to(directory)}", path)
 
 
+def _serve(listener):
+    from .s3_server import serve
+
+    serve(listener, BUCKET, {KEY: SECRET})
+
+
 @contextlib.contextmanager
-def minio():
-    """With one empty bucket."""
-
-    def is_ready():
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as link:
-            try:
-                link.request("GET", "/minio/health/cluster")
-                return link.getresponse().status == 200
-            except (OSError, http.client.HTTPException):
-                return False
-
+def server():
+    """A process of its own, with one empty bucket."""
     skip_if_quick()
-    with scratch() as work:
-        port = free_port()
-        (work / "data" / BUCKET).mkdir(parents=True)
-        env = clean_environment(work) | {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
-        env |= dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
-        argv = [program("minio"), "server", "--quiet", "--address", f"127.0.0.1:{port}"]
-        with running([*argv, work / "data"], work / "log", is_ready, env=env) as process:
-            yield Server(port, process.pid)
+    assert importlib.util.find_spec("moto"), "moto is not installed: run scripts/setup --test"
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        port = listener.getsockname()[1]
+        (process := FORKS.Process(target=_serve, args=(listener,), daemon=True)).start()
+    try:
+        assert Server(port).client().list().collect() == []
+        yield Server(port, process.pid)
+    finally:
+        process.kill()
+        process.join()
 
 
 def s3fs_mount(endpoint):
