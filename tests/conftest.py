@@ -8,7 +8,31 @@ import pytest
 
 from .support import corpus, lakes, mounts, s3, sites
 from .support.install import install_wheel
-from .support.processes import NOBODY, require
+from .support.processes import NOBODY, assert_marked_root, require
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--root-tests", choices=["only", "none"], help="select by whether a test needs root"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "as_nobody" in item.fixturenames:
+            item.add_marker("root")
+    if wanted := config.getoption("root_tests"):
+        kinds = {"only": [], "none": []}
+        for item in items:
+            kinds["only" if item.get_closest_marker("root") else "none"].append(item)
+        items[:] = kinds.pop(wanted)
+        config.hook.pytest_deselected(items=kinds.popitem()[1])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root"):
+        require(os.geteuid() == 0, "it needs root, which scripts/test gets from sudo")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,10 +51,11 @@ def no_cloud():
 
 
 @pytest.fixture(autouse=True)
-def own_variables(tmp_path_factory):
+def own_variables(request, tmp_path_factory):
     """A planner that runs in a test's process sets some for Lance, which readers would inherit."""
     cache = tmp_path_factory.getbasetemp() / "cache-home"  # never the user's own
-    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(cache)):
+    unmarked = "" if request.node.get_closest_marker("root") else "1"
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(cache), PREFETCHD_UNMARKED_TEST=unmarked):
         yield
 
 
@@ -87,7 +112,7 @@ def wheel():
 @pytest.fixture
 def as_nobody(wheel):
     """Options that run the command as a plain user."""
-    require(os.geteuid() == 0, "acting as another user needs root")
+    assert_marked_root("acting as another user")
     try:
         subprocess.run([wheel, "--version"], capture_output=True, check=True, **NOBODY)
     except (PermissionError, subprocess.CalledProcessError):

@@ -21,7 +21,6 @@ from prefetchd.mount.keeping import Keeping
 from prefetchd.settings.times import format_time
 
 from ..support import mounts
-from ..support.processes import require
 from .things import BLOCK, COST, Thing, blocks, clear, start, taken
 
 
@@ -212,8 +211,8 @@ def test_an_empty_url_clears_nothing(opening, command):
     assert thing.present()
 
 
+@pytest.mark.root
 def test_root_leaves_a_users_cache_that_users(opening, claiming, command):
-    require(os.geteuid() == 0, "acting on another user's cache needs root")
     (thing := Thing(cache := opening(), "a")).fill()
     claim = claiming(cache, (thing, blocks(0, 2)))
     link = Path(claim.directory, "f")
@@ -226,6 +225,7 @@ def test_root_leaves_a_users_cache_that_users(opening, claiming, command):
     assert {own[2:] for own in tree(Path(cache.directory))} == {(65534, 65534)}
 
 
+@pytest.mark.root
 def test_a_full_disk_can_be_cleared(opening, stack):
     disk = stack.enter_context(mounts.small_disk("2m"))
     Thing(cache := opening(directory=disk / "cache"), "a").fill()

@@ -69,6 +69,7 @@ def test_a_bad_fetch_raises_and_keeps_only_its_whole_blocks(opening, fault):
     assert (thing.present(), cache.used, taken(cache.directory)) == ([0], COST, COST)
 
 
+@pytest.mark.root
 def test_a_full_disk_is_no_room(opening):
     def fetch(start, stop):
         (disk / "other").write_bytes(bytes(shutil.disk_usage(disk).free - 3 * BLOCK))
@@ -192,6 +193,7 @@ def test_a_cleared_cache_starts_afresh(opening):
     assert cache.used == opening().used == 2 * COST
 
 
+@pytest.mark.root
 def test_writes_that_a_power_cut_drops_are_never_linked(opening, tmp_path, stack):
     """A copy of a mounted disk's image has what was synced, and little else."""
 
@@ -202,7 +204,6 @@ def test_writes_that_a_power_cut_drops_are_never_linked(opening, tmp_path, stack
         stack.callback(subprocess.run, ["umount", "-l", point], check=True)
         return point / "cache"
 
-    require(os.geteuid() == 0, "mounting an image needs root")
     (image := tmp_path / "before.img").touch()
     os.truncate(image, 16 << 20)
     subprocess.run([program("mkfs.ext4"), "-q", "-b", "4096", image], check=True)

@@ -38,6 +38,7 @@ def test_the_floor_is_a_tenth_or_ten_gib(size, floor):
     assert Floor(ledger).spare() == (20 - floor) << 30
 
 
+@pytest.mark.root
 def test_what_is_admitted_can_be_filled_and_leaves_the_floor(opening, claiming, disk):
     thing = Thing(cache := opening(directory=disk / "cache"), "a", 100)
     room = cache.room()
@@ -46,6 +47,7 @@ def test_what_is_admitted_can_be_filled_and_leaves_the_floor(opening, claiming, 
     assert free(disk) >= FLOOR and not cache.is_disk_low and cache.size == 1000 * COST
 
 
+@pytest.mark.root
 def test_new_blocks_take_the_place_of_old_ones_at_the_floor(opening, disk):
     thing = Thing(opening(directory=disk / "cache"), "a", 120)
     for number in range(120):
@@ -54,6 +56,7 @@ def test_new_blocks_take_the_place_of_old_ones_at_the_floor(opening, disk):
     assert len(found := thing.present()) >= 85 and found == list(range(found[0], 120))
 
 
+@pytest.mark.root
 def test_only_unclaimed_blocks_are_given_back_and_no_more_than_needed(opening, claiming, disk):
     kept, spare = Thing(cache := opening(directory=disk / "cache"), "a"), Thing(cache, "b")
     claim = claiming(cache, (kept, kept.whole))
@@ -75,6 +78,7 @@ def test_only_unclaimed_blocks_are_given_back_and_no_more_than_needed(opening, c
     assert kept.fill() == BLOCK
 
 
+@pytest.mark.root
 def test_blocks_that_another_has_yet_to_write_count_until_it_dies(opening, stack, disk):
     code = """
 thing = Thing(cache := open_cache(words[0]), "a", 60)
@@ -93,6 +97,7 @@ thing.entry.fill(thing.whole[0], lambda start, stop: (print(flush=True), input()
     assert thing.fill() and len(thing.present()) == 50
 
 
+@pytest.mark.root
 def test_a_disk_that_shows_nothing_of_evictions_does_not_cost_the_whole_cache(opening, stack, disk):
     cache = opening(directory=disk / "cache")
     things = [Thing(cache, str(name), 1) for name in range(30)]

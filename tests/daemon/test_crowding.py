@@ -94,6 +94,7 @@ def test_an_endless_name_is_refused_unread(home, stack):
             assert "4096 characters" in reply["error"]["message"]
 
 
+@pytest.mark.root
 def test_a_release_works_with_the_state_directory_full(home, stack):
     state = stack.enter_context(mounts.small_disk("8k"))
     write(home / "t")

@@ -13,11 +13,13 @@ from ..support.sites import MIB, write
 
 
 def push_out(site, size):
-    """Another reader's scan."""
-    (site.origin / "other").write_bytes(os.urandom(size))
-    with until(lambda: (site.path / "other").exists() and (site.path / "other").open("rb")) as file:
-        while file.read(MIB):
-            pass
+    """Another reader's scan. Of one large file, rclone might evict just that file."""
+    names, data = [f"other{number}" for number in range(size // (10 * MIB))], os.urandom(10 * MIB)
+    for name in names:
+        (site.origin / name).write_bytes(data)
+    for name in names:
+        until((site.path / name).exists)
+        (site.path / name).read_bytes()
 
 
 def verified_metric(d):

@@ -44,7 +44,6 @@ class Machine:
 
 @pytest.fixture
 def boot(home, wheel, stack):
-    require(os.geteuid() == 0, "booting systemd needs root")
     require(
         os.path.realpath(wheel.with_name("python")).startswith("/usr/bin/"), "needs /usr's Python"
     )
@@ -82,6 +81,7 @@ def test_the_daemons_unit_is_hardened():
     assert float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1]) <= 2.0
 
 
+@pytest.mark.root
 def test_the_units_install_run_reload_and_restart(juicefs, home, wheel, boot):
     write(juicefs.origin / "t.lance", fragments=2)
     write(home / "origin/t.lance")

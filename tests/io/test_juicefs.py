@@ -13,7 +13,6 @@ from prefetchd.system.mountinfo import current_mount
 
 from ..support import mounts
 from ..support.commands import daemon, run, run_json
-from ..support.processes import require
 from ..support.sites import MIB, write
 
 COLUMNS = "id,label,score"
@@ -40,16 +39,17 @@ def test_blocks_off_the_grid_end_warm(juicefs, home, slice_bytes):
     juicefs.assert_warm("t.lance")
 
 
+@pytest.mark.root
 def test_on_a_read_only_mount_they_end_warm_but_unverified(juicefs, home):
     write(home / "t", fragments=2, count=4000)
     copy_in_slices(home / "t", juicefs.origin / "t.lance", 17_100_000)
-    require(os.geteuid() == 0, "remounting needs root")
     subprocess.run(["mount", "-io", "remount,bind,ro", juicefs.attach().path], check=True)
     assert not run_json("warm", juicefs.path / "t.lance", "-c", COLUMNS)["verified"]
     juicefs.assert_warm("t.lance")
     assert ".control" in run("doctor", juicefs.path).stdout
 
 
+@pytest.mark.root
 @pytest.mark.parametrize("user", ["root", "nobody"])
 def test_blocks_that_the_cache_drops_are_fetched_again(juicefs, request, user):
     options = request.getfixturevalue("as_nobody") if user == "nobody" else {}
@@ -61,6 +61,7 @@ def test_blocks_that_the_cache_drops_are_fetched_again(juicefs, request, user):
     juicefs.assert_warm("t.lance", None)
 
 
+@pytest.mark.root
 @pytest.mark.parametrize("user", ["root", "nobody"])
 @pytest.mark.parametrize("option", ["--cache-size=0", "--cache-partial-only"])
 def test_a_mount_that_will_not_cache_is_never_warm(juicefs, request, option, user):

@@ -8,7 +8,7 @@ import pytest
 
 from ..support import mounts
 from ..support.commands import daemon, run, run_json
-from ..support.processes import require, until
+from ..support.processes import until
 from ..support.sites import MIB, NARROW, write
 
 COLUMNS = ",".join(NARROW)
@@ -39,6 +39,7 @@ def test_a_cache_that_is_full_of_other_data_is_never_falsely_verified(juicefs):
         assert juicefs.proxy.counters().gets == gets
 
 
+@pytest.mark.root
 @pytest.mark.parametrize(("filled", "room"), [(0, 50), (70, 0)])
 def test_the_budget_is_what_the_disk_can_keep(juicefs, stack, filled, room):
     disk = stack.enter_context(mounts.small_disk("100m"))
@@ -53,13 +54,13 @@ def test_the_budget_is_what_the_disk_can_keep(juicefs, stack, filled, room):
 
 
 def bind(stack, source, home):
-    require(os.geteuid() == 0, "a bind mount needs root")
     (point := home / "bound").mkdir()
     subprocess.run(["mount", "--bind", source, point], check=True)
     stack.callback(subprocess.run, ["umount", "-l", point])
     return point
 
 
+@pytest.mark.root
 @pytest.mark.parametrize("root_shows", [True, False])
 def test_a_bound_subdirectory_with_files_named_like_juicefss_own(juicefs, home, stack, root_shows):
     write(juicefs.origin / "team/t.lance", fragments=2, count=2000)
@@ -109,6 +110,7 @@ def test_a_server_that_is_swapped_under_the_mount_is_read_anew(juicefs, stack):
         d.reaches(state="over_budget", verified=False)
 
 
+@pytest.mark.root
 @pytest.mark.parametrize("user", ["root", "nobody"])
 def test_warming_cached_columns_again_takes_nothing_from_the_store(juicefs, request, user):
     options = request.getfixturevalue("as_nobody") if user == "nobody" else {}

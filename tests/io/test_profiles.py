@@ -96,7 +96,7 @@ def test_a_servers_options_are_read_from_its_command_line(tmp_path, words, cache
         server.kill()
 
 
-@pytest.mark.parametrize("kind", ["juicefs", "rclone"])
+@pytest.mark.parametrize("kind", ["juicefs", pytest.param("rclone", marks=pytest.mark.root)])
 def test_the_mount_command_in_the_manual_gives_a_verified_warm(kind, request):
     site = request.getfixturevalue(kind)
     command = re.search(

@@ -55,6 +55,7 @@ def test_two_mounts_with_one_cache_directory(rclone, stack):
     rclone.assert_warm("t.lance", None)
 
 
+@pytest.mark.root
 def test_a_full_cache_disk_fails_and_goes_quiet(rclone, stack):
     disk = stack.enter_context(mounts.small_disk("20m"))
     write(rclone.origin / "t.lance", fragments=2, count=2500)
@@ -119,6 +120,7 @@ def test_another_rclone_that_names_the_mount_point_is_not_its_server(rclone, hom
         assert run_json("warm", rclone.path / "t.lance")["verified"]
 
 
+@pytest.mark.root
 def test_a_stale_cache_directory_is_no_evidence(rclone, home):
     """As in a container, where the same path is another directory than the server's."""
     write(rclone.origin / "t.lance", count=4000)

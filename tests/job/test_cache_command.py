@@ -65,6 +65,7 @@ def test_a_daemon_notices_a_clear_that_took_its_blocks(home):
             d.reaches(state="warm", verified=True)
 
 
+@pytest.mark.root
 @pytest.mark.parametrize(
     ("size", "checkpoint", "least"), [((), 30, 35), (("--cache-size", "1TiB"), 9, 70)]
 )

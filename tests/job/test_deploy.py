@@ -24,6 +24,14 @@ from ..support.sites import write
 from .test_exec import JOB, mounts_under
 
 DEPLOY = CHECKOUT / "deploy"
+_IMPORT = """import importlib, sys
+for name in sys.argv[1:]:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != "pyfuse3":  # an extra
+            raise
+"""
 
 
 def test_the_kubernetes_files_are_valid_and_agree_with_the_product(tmp_path):
@@ -62,6 +70,7 @@ def test_what_the_containerfile_copies_builds_a_wheel(tmp_path):
     assert list(tmp_path.glob("dist/prefetchd-*.whl"))
 
 
+@pytest.mark.root
 def test_the_slurm_recipe_gives_every_task_one_version(lake):
     lake.write()
     lake.write(start=100)
@@ -95,11 +104,23 @@ def test_the_slurm_recipe_gives_every_task_one_version(lake):
     assert mounts_under(lake.home) == []
 
 
-def test_it_runs_on_python_3_10_beside_pylance_0_38(home, wheel, lake):
-    old = Path(sys.prefix, "oldest/bin/python")
-    require(
-        old.exists(), "Python 3.10 is not installed; scripts/setup --test needs micromamba for it"
-    )
+@pytest.fixture
+def old():
+    """The Python that has pylance 0.38."""
+    python = Path(sys.prefix, "oldest/bin/python")
+    require(python.exists(), "scripts/setup --test installs the oldest pylance")
+    return python
+
+
+def test_every_module_imports_on_python_3_10(old):
+    version = subprocess.check_output([old, "--version"], text=True)
+    require(version.startswith("Python 3.10."), "only micromamba supplies Python 3.10")
+    paths = [path.relative_to(CHECKOUT) for path in CHECKOUT.glob("prefetchd/**/[!_]*.py")]
+    names = [".".join(path.with_suffix("").parts) for path in paths]
+    subprocess.run([old, "-Bc", _IMPORT, *names], cwd=CHECKOUT, check=True)
+
+
+def test_it_runs_beside_pylance_0_38(home, wheel, lake, old):
     (built,) = wheel.parents[2].glob("*.whl")
     pip = [old, "-m", "pip", "install", "--no-index", "--prefix", home / "prefix", built]
     subprocess.run(pip, check=True, capture_output=True)  # so all that it needs is there already

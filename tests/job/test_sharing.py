@@ -15,7 +15,7 @@ from ..support import jobs, mounts, s3, slurm
 from ..support.commands import finish, run, start
 from ..support.comparing import digests
 from ..support.lakes import ROOT
-from ..support.processes import PREFETCHD, alive, family, free_port, require, send, until
+from ..support.processes import PREFETCHD, alive, family, free_port, send, until
 from ..support.sites import MIB, write
 from .test_exec import JOB, READER, mounts_under, reader, reads
 from .test_views import assert_same, of_table, of_view, with_data_held_back
@@ -43,6 +43,7 @@ def test_a_job_goes_on_when_all_of_the_first_ones_processes_are_killed(lake, way
     finish(second)
 
 
+@pytest.mark.root
 def test_a_job_goes_on_when_slurm_ends_the_first(lake):
     def step():
         argv = ["--immediate=60", "--unbuffered", "--ntasks=1", PREFETCHD, "exec", lake.url]
@@ -96,8 +97,8 @@ def test_each_job_uses_its_own_keys(lake, way, stack):
             )
 
 
+@pytest.mark.root
 def test_sixteen_tasks_in_namespaces_of_their_own_fetch_the_table_once(lake, way, stack):
-    require(os.geteuid() == 0, "namespaces need root")
     lake.write(fragments=4, count=1000)
     # In memory, since other tests' syncs can stall the disk, and a stalled fetch is taken over.
     lake.env["PREFETCHD_CACHE_DIR"] = str(stack.enter_context(mounts.small_disk("256m")) / "cache")
@@ -109,8 +110,8 @@ def test_sixteen_tasks_in_namespaces_of_their_own_fetch_the_table_once(lake, way
     assert 40_000_000 < (lake.traffic() - before).bytes_down < 1.1 * 40_000_000
 
 
+@pytest.mark.root
 def test_a_job_in_another_network_namespace_answers(lake, way):
-    require(os.geteuid() == 0, "namespaces need root")
     lake.write()
     write(lake.home / "slow/t")
     alone = {"command": "unshare", "env": lake.env}
@@ -170,6 +171,7 @@ def test_a_job_goes_on_when_one_helper_is_killed_during_the_warm(lake, way, help
     until(lambda: not any(map(alive, helpers.values())) and not mounts_under(lake.home))
 
 
+@pytest.mark.root
 def test_on_a_full_disk_the_job_runs_uncached(lake, way):
     lake.write()
     with mounts.small_disk("8m") as disk:
@@ -194,8 +196,8 @@ def test_after_the_cache_is_removed_under_a_job_later_jobs_start_afresh(lake, wa
     assert " 0 B came from the store" in done.stderr
 
 
+@pytest.mark.root
 def test_a_cache_is_never_on_a_network_disk(lake, rclone):
-    require(os.geteuid() == 0, "a private /var/tmp needs root")
     lake.write()
     shared, env = rclone.attach().path, lake.env | {"XDG_RUNTIME_DIR": str(lake.home)}
     (link := lake.home / "link").symlink_to(shared)
@@ -218,8 +220,8 @@ def test_a_cache_is_never_on_a_network_disk(lake, rclone):
     assert os.listdir(shared) == []
 
 
+@pytest.mark.root
 def test_another_users_directory_is_refused(lake, way):
-    require(os.geteuid() == 0, "acting as another user needs root")
     lake.write()
     run("warm", lake.url, env=lake.env)
     os.chown(lake.home / "cache", 4242, -1)

@@ -8,14 +8,14 @@ import sys
 
 import pytest
 
-from ..support.processes import NOBODY, require
+from ..support.processes import NOBODY
 
 
 def nobody_reads(path):
-    require(os.geteuid() == 0, "acting as another user needs root")
     return subprocess.run(["cat", path], capture_output=True, **NOBODY).returncode == 0
 
 
+@pytest.mark.root
 def test_other_users_are_kept_out_unless_allowed(rig):
     rig.put("open", 10)
     with rig.mounted():
@@ -23,6 +23,7 @@ def test_other_users_are_kept_out_unless_allowed(rig):
         assert not rig.cache.stat().st_mode & 0o077
 
 
+@pytest.mark.root
 def test_modes_owners_and_acls_are_enforced(rig):
     (rig.origin / "closed").mkdir(mode=0o700)
     names = ["open", "private", "theirs", "closed/inside", "denied"]
@@ -30,7 +31,6 @@ def test_modes_owners_and_acls_are_enforced(rig):
         rig.put(name, 10)
     (rig.origin / "private").chmod(0o600)
     (rig.origin / "theirs").chmod(0o600)
-    require(os.geteuid() == 0, "changing an owner needs root")
     os.chown(rig.origin / "theirs", NOBODY["user"], -1)
     (rig.origin / "link").symlink_to("closed/inside")
     anyone = 0xFFFFFFFF

@@ -142,9 +142,10 @@ def test_one_listing_vouches_for_many_files_and_changes_still_show(lake):
         lake.client.put("train/d/005", b"longer")
         lake.client.delete("train/d/007")
         until(lambda: sizes() == {3, 6} and not (mount.path / "d/007").exists(), limit=10)
-        lake.proxy.settle(quiet=1.5)  # once nobody looks, the listings stop
+        lake.proxy.settle(quiet=1.5, polls=True)  # once nobody looks, the listings stop
 
 
+@pytest.mark.root
 @pytest.mark.parametrize(
     ("options", "readable"),
     [

@@ -16,7 +16,7 @@ import pytest
 
 from ..support.commands import run, run_json
 from ..support.mounts import mount_line, require_fuse, small_disk
-from ..support.processes import NOBODY, clean_environment, require, running, until
+from ..support.processes import NOBODY, clean_environment, running, until
 from ..support.sites import MIB, NARROW, reading, start_reader, write
 
 
@@ -30,8 +30,8 @@ def test_a_block_is_fetched_once_however_many_want_it(rig):
         assert rig.held("f", 4) == [0, 1, 0, 0]
 
 
+@pytest.mark.root
 def test_a_hit_does_not_queue_behind_many_misses(rig):
-    require(os.geteuid() == 0, "mounting fusectl, which has the kernel's limit, needs root")
     data, small = rig.put("f", 257 * 4096), ("--block-size", "4KiB")
     with rig.mounted(*small):
         rig.read("f", 0, 1)
@@ -138,8 +138,8 @@ def test_an_open_file_that_is_replaced_never_reads_as_a_mix(rig):
         assert (rig.point / "f").read_bytes() == new
 
 
+@pytest.mark.root
 def test_a_full_cache_disk_reads_through_and_is_not_called_warm(rig, stack):
-    require(os.geteuid() == 0, "mounting a tmpfs needs root")
     rig.cache.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", rig.cache], check=True)
     stack.callback(subprocess.run, ["umount", "-l", rig.cache])
@@ -151,6 +151,7 @@ def test_a_full_cache_disk_reads_through_and_is_not_called_warm(rig, stack):
         assert run_json("warm", rig.point / "t", code=1)["error"]["kind"] == "not_cached"
 
 
+@pytest.mark.root
 def test_an_idle_mount_gives_back_room_when_another_fills_its_disk(rig, stack):
     disk = stack.enter_context(small_disk("20m"))
     rig.cache, data = disk / "cache", rig.put("f", 8 * MIB)

@@ -104,7 +104,7 @@ def compare_in_child(cases, views, python, **how):
 
 
 def test_the_oldest_pylance_reads_a_view_as_it_reads_the_table(tmp_path, views):
-    require(OLDEST_PYTHON.exists(), "scripts/setup --test needs micromamba for the oldest pylance")
+    require(OLDEST_PYTHON.exists(), "scripts/setup --test installs the oldest pylance")
     names = """flat_legacy flat_2_0 flat_2_1 nested_2_0 nested_2_1 packed_2_0 odd_names empty
         blob_v1_2_0 blob_v1_2_1 v1_manifest_names deletions column_rewritten stable_row_ids
         data_replaced added_column_legacy added_null_column dropped_2_0 cast column_subsets

@@ -69,7 +69,7 @@ def started(kind, table):
 
 @pytest.mark.parametrize("python", [sys.executable, OLDEST_PYTHON], ids=["newest", "oldest"])
 def test_every_write_is_refused(tmp_path, views, python):
-    require(os.path.exists(python), "scripts/setup --test needs micromamba for the oldest pylance")
+    require(os.path.exists(python), "scripts/setup --test installs the oldest pylance")
     case = corpus.build(tmp_path / "t", "branch", data_storage_version="2.0")
     main, side = View(case.table, views / "main"), View(case.table, views / "b", branch=case.branch)
     main.lay_out(), side.lay_out()

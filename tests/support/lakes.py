@@ -1,7 +1,6 @@
 """A bucket that writers commit to, and that prefetchd reads through the proxy."""
 
 import contextlib
-import time
 
 import lance
 
@@ -51,11 +50,7 @@ class Lake:
 
     def traffic(self):
         """The counters, once no more data is asked for. A daemon's polls go on."""
-        last = None
-        while (now := self.proxy.counters()).gets != last:
-            last = now.gets
-            time.sleep(0.25)
-        return now
+        return self.proxy.settle(quiet=0.25)
 
     def expected(self, columns=NARROW, reference=None):
         """What a job prints that reads the bucket itself."""

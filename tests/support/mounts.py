@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .processes import (
     PREFETCHD,
+    assert_marked_root,
     clean_environment,
     family,
     free_port,
@@ -71,7 +72,7 @@ def scratch():
 
 @contextlib.contextmanager
 def small_disk(size):
-    require(os.geteuid() == 0, "mounting a small disk needs root")
+    assert_marked_root("a small disk")
     with scratch() as path:
         subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "none", path], check=True)
         try:
@@ -138,9 +139,11 @@ def mounted(command, at=None, cache=None, env=None, **options):
             line = mount_line(point)  # a dead one may be cleared away between the two looks
             return line and os.path.ismount(point) and os.path.isdir(point) and mount_line(point)
 
+        if "--allow-other" in (argv := command(point, cache)):
+            assert_marked_root("--allow-other")
         try:
             options["env"] = clean_environment(work) | (env or {})
-            with running(command(point, cache), work / "log", answering, **options) as process:
+            with running(argv, work / "log", answering, **options) as process:
                 yield Mount(point, cache, work / "log", process)
         finally:
             unmount(point)  # after the kill, so that a stopped server cannot block it

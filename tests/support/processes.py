@@ -27,6 +27,11 @@ def require(condition, reason):
         pytest.skip(reason)
 
 
+def assert_marked_root(what):
+    """Fails for root too, so that a missing mark shows wherever the test is written."""
+    assert not os.environ.get("PREFETCHD_UNMARKED_TEST"), f"{what} needs @pytest.mark.root"
+
+
 def skip_if_quick():
     if os.environ.get("PREFETCHD_QUICK_TESTS"):
         pytest.skip("--quick leaves out what needs a mount")

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import ClassVar
 
@@ -28,6 +29,7 @@ class Counters:
     heads: int = 0
     writes: int = 0  # PUT, POST and DELETE
     bytes_down: int = 0  # includes response headers
+    bytes_of_gets: int = 0  # those of them that answered object GETs
 
     @property
     def requests(self) -> int:
@@ -51,6 +53,7 @@ class _Relay:
         self.counters = Counters()
         self.lock = threading.Lock()
         self.link_free_at = 0.0
+        self.asked = weakref.WeakKeyDictionary()  # the kind of each client's last request
 
     def serve(self) -> None:
         """Answer each JSON line of settings on stdin with the counters. Ends with stdin."""
@@ -97,6 +100,7 @@ class _Relay:
                 kind = "lists" if re.search(rb"list-type=|comp=list|delimiter=", match[2]) else kind
                 with self.lock:
                     setattr(self.counters, kind, getattr(self.counters, kind) + 1)
+                    self.asked[client] = kind
                 while self.settings["mode"] in ("hang", f"hang-{kind}"):
                     time.sleep(0.05)
                 if self.settings["mode"] == "reset":
@@ -126,6 +130,8 @@ class _Relay:
                     time.sleep(pause)
                 with self.lock:
                     self.counters.bytes_down += size
+                    if self.asked.get(client) == "gets":
+                        self.counters.bytes_of_gets += size
                 while size:
                     size -= os.splice(pipe_out, client.fileno(), size)
         finally:
@@ -169,15 +175,19 @@ class Proxy:
             thaw.cancel()
             self.set(mode="up")
 
-    def settle(self, quiet: float = 0.5, limit: float = 60) -> Counters:
-        """The counters once nothing has moved for `quiet` seconds (mounts read ahead)."""
+    def settle(self, quiet: float = 0.5, limit: float = 60, polls: bool = False) -> Counters:
+        """The counters once no object has been read for `quiet` seconds (mounts read ahead).
+
+        Listings and HEADs count only with `polls`, since a daemon's never stop.
+        """
         deadline, last = time.monotonic() + limit, self.counters()
         while time.monotonic() < deadline:
             time.sleep(quiet)
             previous, last = last, self.counters()
-            if previous == last:
+            moved = last - previous
+            if not (moved.gets or moved.bytes_of_gets or (polls and moved != Counters())):
                 return last
-        raise TimeoutError("origin traffic did not stop")
+        raise TimeoutError(f"origin traffic did not stop: {moved} in the last {quiet} s")
 
 
 @contextlib.contextmanager

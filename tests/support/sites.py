@@ -93,6 +93,16 @@ def blocks_in(cache, size=MIB):
     return found
 
 
+def file_sizes(root):
+    """By path, in order. Files and directories may go meanwhile, which `glob` does not survive."""
+    sizes = {}
+    for directory, _, names in os.walk(root):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                sizes[Path(directory, name)] = os.stat(f"{directory}/{name}").st_size
+    return dict(sorted(sizes.items()))
+
+
 class Site:
     def __init__(self, kind, stack):
         self.kind, self._stack = kind, stack
@@ -166,18 +176,26 @@ class Site:
             for block in victims:
                 block.punch()
             return len(victims) * MIB
-        victims = [path for path in self.cached_blocks() if path.stat().st_size > MIB][::every]
-        size = sum(path.stat().st_size for path in victims)
-        for path in victims:
-            path.unlink()
-        return size
+        victims = [own for own in self._cached_files().items() if own[1] > MIB][::every]
+        for path, _ in victims:
+            path.unlink(missing_ok=True)
+        return sum(size for _, size in victims)
 
     def cached_blocks(self):
         """The files that hold the cache's data. For the built-in mount, their blocks."""
         if self.kind == "builtin":
             return blocks_in(self.mount.cache_dir)
-        inside = {"juicefs": "*/raw/chunks", "rclone": "vfs"}[self.kind]
-        return sorted(p for p in self.mount.cache_dir.glob(f"{inside}/**/*") if p.is_file())
+        return list(self._cached_files())
+
+    def _cached_files(self):
+        cache = self.mount.cache_dir
+        if self.kind == "rclone":
+            return file_sizes(cache / "vfs")
+        return {
+            path: size
+            for path, size in file_sizes(cache).items()
+            if path.relative_to(cache).parts[1:3] == ("raw", "chunks") and path.suffix != ".tmp"
+        }
 
 
 @contextlib.contextmanager
@@ -187,4 +205,4 @@ def site(kind):
 
 
 def table_bytes(path):
-    return sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file())
+    return sum(file_sizes(path).values())

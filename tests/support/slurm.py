@@ -6,7 +6,7 @@ import socket
 import subprocess
 
 from .mounts import scratch
-from .processes import free_port, program, require, running
+from .processes import assert_marked_root, free_port, program, running
 
 
 @contextlib.contextmanager
@@ -19,7 +19,7 @@ def cluster(env):
             in subprocess.run(["sinfo", "-h"], env=env, capture_output=True, text=True).stdout
         )
 
-    require(os.geteuid() == 0, "running Slurm needs root")
+    assert_marked_root("Slurm")
     with scratch() as work, contextlib.ExitStack() as stack:
         host = socket.gethostname().partition(".")[0]
         (work / "key").write_bytes(os.urandom(64))
