@@ -1,4 +1,4 @@
-"""Which plans may be kept: a pure function of ranked bids and the budgets."""
+"""Which plans have room: a pure function of ranked bids and the budgets."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -6,30 +6,29 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..ranges import Ranges, merge, total
-from .residency import Cache, Item, Record, Tally
+from .residency import Cache, FileRecord, FileSet, PlanItem
 
 
 class Bid(NamedTuple):
-    """What one demand would keep."""
+    """What one demand wants room for."""
 
     level: int  # the demands of one level are equals
-    plan: tuple[Tally, ...] = ()  # its files, and then any pointers to them
-    stand_in: tuple[Tally, ...] = ()  # holds the demand's place while its next plan is made
-    fallback: tuple[Tally, ...] = ()  # its last warm version, for when `plan` does not fit
+    plan: tuple[FileSet, ...] = ()  # its files, and then any pointers to them
+    previous: tuple[FileSet, ...] = ()  # saves the demand's place while its next plan is made
+    fallback: tuple[FileSet, ...] = ()  # its last warm version, until `plan` is warm
     reserve: tuple[Cache, int] | None = None  # the most that the plan under way can come to
-    steps: tuple[
-        int, ...
-    ] = ()  # after how many files it may be cut. With none, it is all or nothing
+    steps: tuple[int, ...] = ()  # after how many files it may be cut, if at all
     narrow_steps: int = 0
-    allowance: int | None = None  # for all such bids together, beyond what others have taken
-    is_spare: bool = False  # it comes after even the fallbacks and reserves of the others
+    job_budget: int | None = None  # for all jobs together, beyond what others have taken
+    is_staged: bool = False  # it comes after even the fallbacks and reserves of the others
 
 
 class Verdict(NamedTuple):
     lack: int = 0  # for all of the plan
     budget: int = 0  # the one that falls short
     steps: int | None = None  # how many are admitted, if it was cut
-    keeps_fallback: bool = True
+    previous_fits: bool = True
+    fallback_fits: bool = True
     reserved: bool = False
 
     @property
@@ -45,39 +44,39 @@ def admit(bids: Sequence[Bid], caches: Iterable[Cache]) -> list[Verdict]:
     """
     wanted = Counter({cache: cache.wanted_bytes for cache in caches})
     wanted += sum((Counter(dict([bid.reserve])) for bid in bids if bid.reserve), Counter())
-    asked = [bid for bid in bids if bid.allowance is not None]
+    jobs = [bid for bid in bids if bid.job_budget is not None]
     most = sum(
-        sum(t.cache_bytes for t in b.plan) + (b.reserve[1] if b.reserve else 0) for b in asked
+        sum(files.cache_bytes for files in {*b.plan, *b.previous, *b.fallback})
+        + (b.reserve[1] if b.reserve else 0)
+        for b in jobs
     )
-    is_allowed = all(most <= (bid.allowance or 0) for bid in asked)
+    is_allowed = all(most <= (bid.job_budget or 0) for bid in jobs)
     if is_allowed and not _Room().lack(wanted, None)[0]:  # so no need to go through the files
         return [Verdict(reserved=bid.reserve is not None) for bid in bids]
     room, verdicts = _Room(), list[Verdict]()
-    for _, group in groupby(bids, lambda bid: bid.is_spare):
+    for _, group in groupby(bids, lambda bid: bid.is_staged):
         own = list(group)
         plain = [
             v for _, equals in groupby(own, lambda b: b.level) for v in _share(room, list(equals))
         ]
-        kept = [
-            not v.lack or not room.take(_items(b.fallback), b.allowance)[0]
+        fallbacks = [
+            (b.fallback == b.plan and not v.lack)
+            or not room.take(_items(b.fallback), b.job_budget)[0]
             for b, v in zip(own, plain, strict=True)
         ]
-        for bid, verdict, keeps in zip(own, plain, kept, strict=True):
-            reserved = bool(bid.reserve and room.reserve(*bid.reserve, bid.allowance))
-            verdicts.append(verdict._replace(keeps_fallback=keeps, reserved=reserved))
+        for bid, verdict, fits in zip(own, plain, fallbacks, strict=True):
+            reserved = bool(bid.reserve and room.reserve(*bid.reserve, bid.job_budget))
+            verdicts.append(verdict._replace(fallback_fits=fits, reserved=reserved))
     return verdicts
 
 
 def _share(room: "_Room", equals: Sequence[Bid]) -> list[Verdict]:
     verdicts, cut = [], {}
     for at, bid in enumerate(equals):
-        verdicts.append(Verdict(*room.take(_items(bid.plan), bid.allowance)))
-        room.take(_items(bid.stand_in), bid.allowance)
-        if (
-            verdicts[at].lack
-            and bid.steps
-            and not room.take(_items(bid.plan[1:]), bid.allowance)[0]
-        ):
+        lack, budget = room.take(_items(bid.plan), bid.job_budget)
+        previous_fits = not room.take(_items(bid.previous), bid.job_budget)[0]
+        verdicts.append(Verdict(lack, budget, previous_fits=previous_fits))
+        if lack and bid.steps and not room.take(_items(bid.plan[1:]), bid.job_budget)[0]:
             cut[at] = 0
     for at in cut:
         cut[at] = _take_steps(room, equals[at], 0, equals[at].narrow_steps)
@@ -88,8 +87,8 @@ def _share(room: "_Room", equals: Sequence[Bid]) -> list[Verdict]:
     return verdicts
 
 
-def _items(tallies: Iterable[Tally]) -> Iterable[Item]:
-    return (item for tally in tallies for item in tally.items)
+def _items(file_sets: Iterable[FileSet]) -> Iterable[PlanItem]:
+    return (item for files in file_sets for item in files.items)
 
 
 def _take_steps(room: "_Room", bid: Bid, taken: int, most: int) -> int:
@@ -97,7 +96,7 @@ def _take_steps(room: "_Room", bid: Bid, taken: int, most: int) -> int:
     items, ends, stride = list(bid.plan[0].items), (0, *bid.steps), 1
     while stride and taken < most:
         stride = min(stride, most - taken)
-        if room.take(items[ends[taken] : ends[taken + stride]], bid.allowance)[0]:
+        if room.take(items[ends[taken] : ends[taken + stride]], bid.job_budget)[0]:
             most, stride = taken + stride - 1, stride // 2
         else:
             taken, stride = taken + stride, 2 * stride
@@ -109,24 +108,26 @@ class _Room:
 
     def __init__(self) -> None:
         self._used: Counter[str] = Counter()  # by budget
-        self._allowed = 0  # to the bids that have an allowance
-        self._items: set[Item] = set()
-        self._ranges: dict[Record, Ranges] = {}
+        self._used_by_jobs = 0
+        self._items: set[PlanItem] = set()
+        self._ranges: dict[FileRecord, Ranges] = {}
 
-    def lack(self, costs: Counter[Cache], allowance: int | None) -> tuple[int, int]:
+    def lack(self, costs: Counter[Cache], job_budget: int | None) -> tuple[int, int]:
         """By how much `costs` would exceed a budget at worst, and that budget."""
         used = self._with(costs)
         budgets = (budget for cache in costs for budget in cache.facts.budgets)
         lacks = [(used[name] - size, size) for name, size in budgets]
         lacks += (
-            [] if allowance is None else [(self._allowed + costs.total() - allowance, allowance)]
+            []
+            if job_budget is None
+            else [(self._used_by_jobs + costs.total() - job_budget, job_budget)]
         )
         return max((lack for lack in lacks if lack[0] > 0), default=(0, 0))
 
-    def take(self, items: Iterable[Item], allowance: int | None) -> tuple[int, int]:
+    def take(self, items: Iterable[PlanItem], job_budget: int | None) -> tuple[int, int]:
         """Adds them all if they fit. Returns the lack."""
         new = set(items) - self._items
-        grown: dict[Record, Ranges] = {}
+        grown: dict[FileRecord, Ranges] = {}
         costs: Counter[Cache] = Counter()
         for item in new:
             if before := grown.get(item.record) or self._ranges.get(item.record):
@@ -135,21 +136,21 @@ class _Room:
             else:
                 grown[item.record] = item.want.footprint
                 costs[item.cache] += item.cache_bytes
-        if not (lack := self.lack(costs, allowance))[0]:
-            self._spend(costs, allowance)
+        if not (lack := self.lack(costs, job_budget))[0]:
+            self._spend(costs, job_budget)
             self._items |= new
             self._ranges |= grown
         return lack
 
-    def reserve(self, cache: Cache, size: int, allowance: int | None) -> bool:
+    def reserve(self, cache: Cache, size: int, job_budget: int | None) -> bool:
         costs = Counter({cache: size})
-        if fits := not self.lack(costs, allowance)[0]:
-            self._spend(costs, allowance)
+        if fits := not self.lack(costs, job_budget)[0]:
+            self._spend(costs, job_budget)
         return fits
 
-    def _spend(self, costs: Counter[Cache], allowance: int | None) -> None:
+    def _spend(self, costs: Counter[Cache], job_budget: int | None) -> None:
         self._used = self._with(costs)
-        self._allowed += 0 if allowance is None else costs.total()
+        self._used_by_jobs += 0 if job_budget is None else costs.total()
 
     def _with(self, costs: Counter[Cache]) -> Counter[str]:
         used = self._used.copy()

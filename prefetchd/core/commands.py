@@ -86,7 +86,7 @@ class Cancel(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """The tables to poll, each with the selections whose planners are worth keeping."""
+    """The tables to poll, each with the selections whose planners are still needed."""
 
     tables: Mapping[str, frozenset[Selection]]
 

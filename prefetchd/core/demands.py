@@ -1,25 +1,25 @@
 """A demand, and which version of its table it works on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from ..errors import VersionGoneError
+from ..errors import OverBudgetError, VersionGoneError
 from ..model import Policy, Reference
 from .admission import Bid, Verdict
 from .context import Context
-from .events import Outline, Sighting
+from .events import Sighting
 from .requests import Count, Key
-from .residency import Cache, Tally
+from .residency import Cache, FileSet
 from .retries import Failure
 from .speed import Speedometer
 from .tables import Table
-from .targets import Series, Target
+from .targets import PlanSeries, Target
 
 Rank = tuple[int, ...]  # lower wins: the priority first, and the order within a table last
 
 # A newer commit takes over from a warm, but after this many takeovers in a row the warm runs to
-# its end, or a stream of commits would keep any version from ever being warm.
+# its end, or a stream of commits would let no version ever become warm.
 _TAKEOVERS = 2
 _PROTECTED_SECONDS = 30.0  # with nobody waiting, that protection ends after this long
 
@@ -38,8 +38,8 @@ class Version:
         return self.targets[0]
 
     @property
-    def tallies(self) -> tuple[Tally, ...]:
-        return tuple(target.tally for target in self.targets)
+    def file_sets(self) -> tuple[FileSet, ...]:
+        return tuple(target.files for target in self.targets)
 
     @property
     def pin(self) -> Reference:
@@ -50,8 +50,14 @@ class Version:
         return next((target.failure for target in self.targets if target.failure), None)
 
     @property
-    def planned_tallies(self) -> tuple[Tally, ...]:
-        return tuple(target.planned_tally for target in self.targets)
+    def keep_failure(self) -> Failure | None:
+        """Why what it still lacks cannot be read, if a failed `Keep` is the reason."""
+        failures = (files.keep_failure for files in self.file_sets if not files.is_read)
+        return next(filter(None, failures), None)
+
+    @property
+    def planned_sets(self) -> tuple[FileSet, ...]:
+        return tuple(target.planned_files for target in self.targets)
 
     @property
     def is_partial(self) -> bool:
@@ -68,10 +74,10 @@ class Demand:
     policy: Policy
     rank: Rank
     table: Table
-    series: Series
+    series: PlanSeries
     reference: Reference
     made_at: float
-    waits: list[int] = field(default_factory=list)  # the stamp of each unanswered one
+    waits: Sequence[int] = ()  # the stamp of each unanswered one
     working: Version | None = None
     previous: Version | None = None  # the last that had a plan, until `working` has one
     warm: Version | None = None  # the last that was warm, while none of it is known to be lost
@@ -88,10 +94,12 @@ class Demand:
     @property
     def is_behind(self) -> bool:
         latest, working = self.latest, self.working
-        return bool(working and isinstance(latest, Sighting) and latest[:3] != working.sighting[:3])
+        return bool(
+            working and isinstance(latest, Sighting) and not latest.is_same(working.sighting)
+        )
 
     @property
-    def has_news(self) -> bool:
+    def knows_its_size(self) -> bool:
         """Whether it is known yet how much room it wants."""
         working = self.working
         if isinstance(self.latest, Failure) or self.previous or self.verdict.reserved:
@@ -100,6 +108,24 @@ class Demand:
 
     def versions(self) -> list[Version]:
         return [version for version in (self.working, self.previous, self.warm) if version]
+
+    def ranked(self, policy: Policy, rank: Rank) -> None:
+        self.policy, self.rank = policy, rank
+
+    def waited_for(self, waits: Sequence[int]) -> None:
+        self.waits = waits
+        self.table.want_fresh_look(after=max(waits, default=0))
+
+    def judged(self, context: Context, verdict: Verdict) -> None:
+        if verdict.is_refused and not self.verdict.is_refused:
+            context.emit(Count(self.key, "error", 1, OverBudgetError.kind))
+        self.verdict = verdict
+
+    def sample_speed(self, now: float) -> None:
+        if self.working and not self.working.is_done:
+            self.speed.sample(now, sum(files.done_bytes for files in self.working.file_sets))
+        else:
+            self.speed.reset()
 
     def forget(self) -> None:
         self.working = self.previous = self.warm = None
@@ -138,50 +164,43 @@ class Demand:
         return not self.waits and context.reached(working.taken_at + _PROTECTED_SECONDS)
 
     def _take(self, context: Context, sighting: Sighting, caches: Mapping[int, Cache]) -> None:
-        snapshot, targets = sighting.snapshot, self.table.targets
-        committed_at = self.table.looked_at - sighting.age_seconds
-        keys: list[object] = [(self.series, snapshot.commit)]
-        keys += [sighting.pointers] if sighting.pointers else []
-        for key in keys:
-            if key not in targets:
-                bare, home = snapshot._replace(pointers=()), caches[sighting.cache]
-                targets[key] = target = Target(self.series, bare, home, committed_at)
-                if key is sighting.pointers:
-                    target.series = Series(self.table.path, self.series.selection)
-                    target.outline, target.is_pointers = Outline(), True
-                    for want in sighting.pointers:
-                        target.tally.add(want, caches[want.cache], context.stamp())
+        targets = self.table.targets_of(context, self.series, sighting, caches)
         if self.working and self.working.plan.is_planned:
             self.previous = self.working
-        own = tuple(targets[key] for key in keys)
-        self.working = Version(sighting, own, context.now, self.table.fresh)
+        self.working = Version(sighting, targets, taken_at=context.now, seen=self.table.fresh)
         if self.start_at is None and self.key.pin is None:
             self.start_at = context.now + context.random.uniform(0, context.setup.jitter)
 
-    def bid(self) -> Bid:
-        working, previous, warm = self.working, self.previous, self.warm
-        level = self.rank[0]
+    def bid(self, job_budget: int) -> Bid:
+        working = self.working
+        bid = Bid(
+            level=self.rank[0],
+            previous=self.previous.file_sets if self.previous else (),
+            fallback=self.warm.planned_sets if self.warm else (),
+            job_budget=job_budget if self.policy.is_job else None,
+            is_staged=self.key.staged,
+        )
         if working is None:
-            return Bid(level)
-        plan, stand_in = working.plan, previous.tallies if previous else ()
-        if plan.outline is not None:
-            fallback, steps = (
-                (warm or working).planned_tallies,
-                (plan.outline.steps, plan.outline.narrow_steps),
+            return bid
+        plan = working.plan
+        if outline := plan.outline:
+            return bid._replace(
+                plan=working.planned_sets, steps=outline.steps, narrow_steps=outline.narrow_steps
             )
-            return Bid(level, working.planned_tallies, stand_in, fallback, None, *steps)
         # Reading may start before planning ends, unless the cache has turned this table down.
-        early = plan.expected is not None and not self.series.refused
-        early = early and plan.tally.caches <= {plan.home}
-        return Bid(level, (), stand_in, (), (plan.home, plan.expected or 0) if early else None)
+        if plan.expected is None or self.series.refused or plan.files.caches - {plan.home}:
+            return bid
+        return bid._replace(reserve=(plan.home, plan.expected))
 
-    def admitted(self) -> list[Tally]:
+    def admitted(self) -> list[FileSet]:
         """All that the budget counts for it."""
         working, verdict = self.working, self.verdict
-        has_room = working and working.plan.outline and not verdict.is_refused
-        falls_back = verdict.lack and verdict.keeps_fallback
-        versions = (working if has_room else None, self.previous, self.warm if falls_back else None)
-        return [tally for version in versions if version for tally in version.tallies]
+        versions = (
+            working if working and working.plan.outline and not verdict.is_refused else None,
+            self.previous if verdict.previous_fits else None,
+            self.warm if verdict.fallback_fits else None,
+        )
+        return [files for version in versions if version for files in version.file_sets]
 
     def note_warmth(self, context: Context) -> None:
         working, last = self.working, self.warm
@@ -191,9 +210,11 @@ class Demand:
             if last and last.pin != working.pin:
                 committed_at = max(target.committed_at for target in working.targets)
                 context.emit(Count(self.key, "commit_to_warm", max(context.now - committed_at, 0)))
-        elif last and not (
-            self.verdict.keeps_fallback and all(t.proof for t in last.planned_tallies)
-        ):
-            self.warm = None
+        elif last:
+            # A version that is merely being replaced is reported until then, even without room.
+            is_stuck = self.verdict.lack or (working and working.failure)
+            has_no_room = is_stuck and not self.verdict.fallback_fits
+            if has_no_room or not all(files.proof for files in last.planned_sets):
+                self.warm = None
         if working and (working is self.warm or is_done):
             self.takeovers, self.start_at = 0, None

@@ -53,6 +53,10 @@ class Sighting(NamedTuple):
     pointers: tuple[Want, ...]  # for the snapshot's pointers, which no plan includes
     age_seconds: float  # since the commit, or the move of the tag
 
+    def is_same(self, other: "Sighting") -> bool:
+        """Whatever its age."""
+        return self._replace(age_seconds=other.age_seconds) == other
+
 
 class Looked(NamedTuple):
     call: int

@@ -8,14 +8,15 @@ caller, however busily the cache evicts other things.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import inf
 
 from ..ranges import total
 from .commands import Check, Sense
 from .context import Context
 from .events import Failed, Seen, Sensed
-from .residency import UNUSED, Cache, Item, Proof, Tally
+from .residency import UNUSED, Cache, FileSet, PlanItem, Proof
 from .targets import Target
 
 _SENSE_SECONDS = 2.0
@@ -36,38 +37,34 @@ class _Sensor:
 
 @dataclass(slots=True)
 class _Round:
-    tally: Tally
+    files: FileSet
     floor: int
-    renew: int
+    use_after: int
     refill: bool
     pressing: bool
     since: int | None = None  # the floor of the round before, if this is a second one
     losses: int = field(init=False)
     had_proof: bool = field(init=False)
-    left: list[Item] = field(init=False)
-    out: list[Item] = field(default_factory=list)
-    ended: int = 0
+    left: list[PlanItem] = field(init=False)
+    out: list[PlanItem] = field(init=False, default_factory=list)
+    ended: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:
-        self.losses, self.had_proof = self.tally.losses, self.tally.proof is not None
-        self.left = list(reversed(self.tally.items))
+        self.losses, self.had_proof = self.files.losses, self.files.proof is not None
+        self.left = list(reversed(self.files.items))
 
-    def needs(self, item: Item) -> bool:
-        return not item.unread_bytes and (item.checked <= self.floor or item.renewed < self.renew)
+    def needs(self, item: PlanItem) -> bool:
+        return not item.unread_bytes and (item.checked <= self.floor or item.used < self.use_after)
 
 
 class Evidence:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.rounds: dict[Target, _Round] = {}
-        self.senses: dict[int, Cache] = {}  # the calls under way
         self._sensors: dict[Cache, _Sensor] = {}
         self._unprobed: set[Cache] = set()  # gave no evidence, for want of leave to read
         self._audit_began: float | None = None
         self._rest_until = -inf
-
-    def expire(self, cache: Cache) -> None:
-        cache.evicted, self._context.changed = self._context.stamp(), True
 
     def sense(self, caches: Sequence[Cache]) -> None:
         context = self._context
@@ -76,49 +73,48 @@ class Evidence:
             wanted = sensor.sensed < sensor.sense_after
             if not sensor.call and (wanted or (cache.records and context.reached(sensor.due_at))):
                 sensor.call = context.stamp()
-                self.senses[sensor.call] = cache
-                context.emit(Sense(sensor.call, cache.facts.cache))
+                sense = Sense(sensor.call, cache.facts.cache)
+                context.call(sense, partial(self._sensed, cache), about=sense.cache)
 
-    def sensed(self, event: Sensed | Failed) -> None:
-        cache = self.senses.pop(event.call)
+    def _sensed(self, cache: Cache, event: Sensed | Failed) -> None:
         if (sensor := self._sensors.get(cache)) is None:
             return
-        sign = event.sign if isinstance(event, Sensed) else object()
+        sign = event.sign if isinstance(event, Sensed) and not cache.keep_failure else object()
         if sensor.sensed and sign != sensor.sign:
-            self.expire(cache)
+            cache.expire_evidence(self._context)
         sensor.sign, sensor.sensed, sensor.call = sign, event.call, 0
         sensor.due_at = self._context.now + _SENSE_SECONDS
 
     def resume(self) -> None:
         while self._unprobed:
-            self.expire(self._unprobed.pop())
+            self._unprobed.pop().expire_evidence(self._context)
 
     def is_due(self, target: Target) -> bool:
         """Whether it lacks a proof, or the one it has is not good enough."""
-        proof = target.tally.proof
-        return not proof or self._is_pressing(target) or proof.as_of < target.tally.evicted
+        proof = target.files.proof
+        return not proof or self._is_pressing(target) or proof.as_of < target.files.evicted
 
     def _is_pressing(self, target: Target) -> bool:
-        proof, terms = target.tally.proof, target.terms
-        assert terms is not None
+        proof, permissions = target.files.proof, target.permissions
+        assert permissions is not None
         if proof is None or target.failure:
             return True
-        return proof.since < terms.asked or target.renewed < terms.renew
+        return proof.since < permissions.waited or target.used < permissions.use_after
 
-    def keep_only(self, targets: Sequence[Target]) -> None:
+    def drop_rounds_except(self, targets: Sequence[Target]) -> None:
         """Drops the rounds of other targets, and those that a caller would only have to sit out."""
         self.rounds = {
             target: round_
             for target in targets
             if (round_ := self.rounds.get(target))
-            and round_.tally is target.tally
-            and (round_.renew == UNUSED or not self._context.setup.paused)
+            and round_.files is target.files
+            and (round_.use_after == UNUSED or not self._context.setup.paused)
             and (round_.pressing or not round_.had_proof or not self._has_caller(target))
         }
 
     def _has_caller(self, target: Target) -> bool:
-        proof = target.tally.proof
-        return bool(proof and target.terms and proof.since < target.terms.asked)
+        proof = target.files.proof
+        return bool(proof and target.permissions and proof.since < target.permissions.waited)
 
     def advance(self, target: Target) -> bool:
         """Starts or ends a round if it is time to. Tells whether there is more to do at once."""
@@ -131,53 +127,59 @@ class Evidence:
             return True
         if round_.left or round_.out:
             return False
-        if round_.tally.losses != round_.losses:
+        if round_.files.losses != round_.losses:
             del self.rounds[target]
-            if round_.tally.unread_bytes and not round_.had_proof:
-                target.miss(self._context)
+            if round_.files.unread_bytes and not round_.had_proof:
+                target.round_missed(self._context)
             return True
         round_.ended = round_.ended or self._context.stamp()
-        if not self._has_sensed(round_.tally, round_.ended):
+        if not self._has_sensed(round_.files, round_.ended):
             return False
         self._end(target, round_)
         return True
 
-    def _has_sensed(self, tally: Tally, after: int) -> bool:
-        sensors = [self._sensors[cache] for cache in tally.caches if cache in self._sensors]
+    def _has_sensed(self, files: FileSet, after: int) -> bool:
+        sensors = [self._sensors[cache] for cache in files.caches if cache in self._sensors]
         for sensor in sensors:
             sensor.sense_after = max(sensor.sense_after, after)
         return all(sensor.sensed >= after for sensor in sensors)
 
     def _start(self, target: Target) -> bool:
-        context, tally, terms = self._context, target.tally, target.terms
-        assert terms is not None
-        ready = tally.is_read or tally.proof is not None
-        if not (ready and terms.may_check and target.outline and self.is_due(target)):
+        context, files, permissions = self._context, target.files, target.permissions
+        assert permissions is not None
+        ready = files.is_read or files.proof is not None
+        if not (ready and permissions.may_check and target.outline and self.is_due(target)):
             return False
-        if terms.may_plan and target.needs_plan(context.now) and (terms.asked or target.failure):
+        if (
+            permissions.may_plan
+            and target.needs_plan(context.now)
+            and (permissions.waited or target.failure)
+        ):
             return False
         if target.outline.interim and target.needs_plan(context.now):
             return False
         pressing = self._is_pressing(target)
-        if not self._has_sensed(tally, 1) or not (pressing or self._may_audit()):
+        if not self._has_sensed(files, 1) or not (pressing or self._may_audit()):
             return False
-        if tally.proof and pressing:
-            target.missing_bytes = 0 if tally.proof.verified else None
-        floor, refill = max(terms.asked, tally.evicted), target.renewed < terms.renew
-        self.rounds[target] = _Round(tally, floor, self._use_since(target), refill, pressing)
+        if files.proof and pressing:
+            target.recheck_began(files.proof)
+        floor, refill = max(permissions.waited, files.evicted), target.used < permissions.use_after
+        self.rounds[target] = _Round(
+            files, floor, use_after=self._use_after(target), refill=refill, pressing=pressing
+        )
         return True
 
-    def _use_since(self, target: Target) -> int:
+    def _use_after(self, target: Target) -> int:
         """A commit may fill a cache whose next sweep would take the table's older files."""
-        context, series, tally = self._context, target.series, target.tally
-        assert target.terms is not None
-        renew, is_new = target.terms.renew, target.progressed and not tally.proof
-        sweeps = any(cache.facts.sweeps for cache in tally.caches)
-        if renew == UNUSED or not (is_new and sweeps) or context.now < series.rests_until:
-            return renew
-        if any(item.renewed < target.planned for item in tally.items):
-            series.rests_until = context.now + _REST_FACTOR * _USE_SECONDS * len(tally.items)
-        return max(renew, target.planned)
+        context, series, files = self._context, target.series, target.files
+        assert target.permissions is not None
+        use_after, is_new = target.permissions.use_after, target.progressed and not files.proof
+        sweeps = any(cache.facts.sweeps for cache in files.caches)
+        if use_after == UNUSED or not (is_new and sweeps) or context.now < series.rests_until:
+            return use_after
+        if any(item.used < target.plan_call for item in files.items):
+            series.rest(until=context.now + _REST_FACTOR * _USE_SECONDS * len(files.items))
+        return max(use_after, target.plan_call)
 
     def _may_audit(self) -> bool:
         """All that have expired are looked at together, and then all rest."""
@@ -194,22 +196,20 @@ class Evidence:
         return True
 
     def _end(self, target: Target, round_: _Round) -> None:
-        tally, floor = round_.tally, round_.floor
+        files, floor = round_.files, round_.floor
         del self.rounds[target]
-        if floor >= tally.evicted or round_.since is not None:
+        if floor >= files.evicted or round_.since is not None:
             since = floor if round_.since is None else round_.since
-            verified = all(item.verified for item in tally.items)
-            tally.proof = Proof(since, floor, self._context.stamp(), verified)
-            target.renewed = max(target.renewed, round_.renew)
-            target.succeed(self._context)
+            verified = all(item.verified for item in files.items)
+            proof = Proof(since, as_of=floor, ended=self._context.stamp(), verified=verified)
+            target.proven(self._context, proof, used=round_.use_after)
         elif round_.pressing:
-            again = self._context.stamp()
-            self.rounds[target] = _Round(tally, again, round_.renew, round_.refill, True, floor)
+            self.rounds[target] = replace(round_, floor=self._context.stamp(), since=floor)
 
-    def next_check(self, target: Target, most: int) -> tuple[Check, list[Item]] | None:
+    def next_check(self, target: Target, most: int) -> tuple[Check, list[PlanItem]] | None:
         if (round_ := self.rounds.get(target)) is None:
             return None
-        items: list[Item] = []
+        items: list[PlanItem] = []
         count = max(min(len(round_.left) // most, most), 1)
         while round_.left and len(items) < count:
             if round_.needs(item := round_.left.pop()):
@@ -217,34 +217,31 @@ class Evidence:
                 items += [] if item.checking else [item]
         if not items:
             return None
-        files = [(item.want, item.renewed < round_.renew) for item in items]
-        return Check(
-            self._context.stamp(), files, not self._context.setup.paused, round_.refill
-        ), items
+        check = Check(
+            self._context.stamp(),
+            [(item.want, item.used < round_.use_after) for item in items],
+            may_read=not self._context.setup.paused,
+            refill=round_.refill,
+        )
+        return check, items
 
-    def checked(self, target: Target, item: Item, check: Check, renewed: bool, seen: Seen) -> None:
-        if renewed:
-            item.renewed = check.id
-        if item.renewed == UNUSED and not seen.absent:
+    def checked(self, target: Target, item: PlanItem, check: Check, used: bool, seen: Seen) -> None:
+        if used:
+            item.was_used(check.id)
+        if item.used == UNUSED and not seen.absent:
             seen = Seen(None)  # only the cache's directory speaks for it
         if seen.absent:
             if item.checked:  # it was there before, so others may be gone too
-                self.expire(item.cache)
-                if target.tally.proof:
-                    target.missing_bytes = 0
-                target.add_missing(total(seen.absent))
-                target.count(self._context, refetched=total(seen.absent))
+                item.cache.expire_evidence(self._context)
+                target.found_lost(self._context, total(seen.absent))
             item.mark_lost(seen.absent)
-            self._context.changed = True
+            self._context.note_change()
         elif seen.absent is None and not check.may_read and not item.cache.facts.blind:
             # A probe could fetch. Evidence from before the pause stands until it expires.
-            item.verified, item.checked = (
-                item.verified and item.checked > item.cache.evicted,
-                check.id,
-            )
+            item.check_passed(check.id, item.verified and item.checked > item.cache.evicted)
             if not item.verified:
                 self._unprobed.add(item.cache)
         else:
-            item.verified, item.checked = seen.absent is not None, check.id
+            item.check_passed(check.id, verified=seen.absent is not None)
         if seen.pieces:
-            item.todo, item.taken = seen.pieces, 0
+            item.needs_pieces(seen.pieces)

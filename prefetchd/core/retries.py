@@ -36,13 +36,13 @@ class Failure(NamedTuple):
         return self.tries == 1 or self.state == "failed"
 
 
-def judge(
+def failure_after(
     context: Context, error: PrefetchError, last: Failure | None, lag: float, age: float = inf
 ) -> Failure:
     """`lag` is how long after a commit its files may be absent, and `age` is the commit's."""
     now, setup = context.now, context.setup
     following = setup.mode == "follow"
-    same = last if last and last.error.kind == error.kind else None
+    same = last if last and type(last.error) is type(error) else None
     since, tries = (same.since, same.tries + 1) if same else (now, 1)
     delay = context.back_off(_FIRST_DELAY, tries, _LONGEST_DELAY)
     lagging = age < 2 * lag and isinstance(error, FileMissingError)
@@ -59,4 +59,6 @@ def judge(
         final = not following and tries >= _TRIES
     elif not error.retryable:
         delay = setup.limits.refresh
-    return Failure(error, state, final, now + delay, since, tries, context.stamp())
+    return Failure(
+        error, state, final, retry_at=now + delay, since=since, tries=tries, stamp=context.stamp()
+    )

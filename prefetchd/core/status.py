@@ -9,7 +9,7 @@ from .context import Context
 from .demands import Demand, Version
 from .events import Sighting
 from .retries import Failure
-from .tables import Finder
+from .tables import Discovery
 
 
 def status_of(context: Context, demand: Demand) -> TableStatus:
@@ -29,10 +29,11 @@ def status_of(context: Context, demand: Demand) -> TableStatus:
     for target in working.targets:
         if (failure := target.failure) and target.progressed < failure.stamp:
             return status._replace(state=failure.state, error=failure.error)
+    if failure := working.keep_failure:
+        return status._replace(state=failure.state, error=failure.error)
     if working.is_done and not demand.is_behind:
-        demand.speed.reset()
         return warm_status(demand, working, as_of_now=True)
-    rate, left = demand.speed.read(context.now, status.done_bytes, status.admitted_bytes)
+    rate, left = demand.speed.estimate(context.now, status.done_bytes, status.admitted_bytes)
     return status._replace(bytes_per_second=rate, seconds_left=left)
 
 
@@ -72,7 +73,7 @@ def _of_a_part(version: Version, status: TableStatus) -> Iterator[str]:
 
 
 def _described(demand: Demand, version: Version) -> TableStatus:
-    outline, tallies = version.plan.outline, version.tallies
+    outline, file_sets = version.plan.outline, version.file_sets
     of_cache = version.plan.home.facts.warning
     return TableStatus(
         name=demand.key.name,
@@ -80,13 +81,13 @@ def _described(demand: Demand, version: Version) -> TableStatus:
         state="warming",
         target_version=version.pin.version,
         warm_version=demand.warm.pin.version if demand.warm else None,
-        planned_bytes=sum(tally.planned_bytes for tally in version.planned_tallies),
-        admitted_bytes=0 if demand.verdict.is_refused else sum(t.planned_bytes for t in tallies),
-        done_bytes=sum(tally.done_bytes for tally in tallies),
+        planned_bytes=sum(files.planned_bytes for files in version.planned_sets),
+        admitted_bytes=0 if demand.verdict.is_refused else sum(t.planned_bytes for t in file_sets),
+        done_bytes=sum(files.done_bytes for files in file_sets),
         warnings=(*(outline.warnings if outline else ()), *filter(None, [of_cache])),
         branch=version.pin.branch,
         share=outline.share if outline else None,
-        cache_bytes=sum(tally.cache_bytes for tally in tallies) if outline else 0,
+        cache_bytes=sum(files.cache_bytes for files in file_sets) if outline else 0,
         shortfall_bytes=demand.verdict.lack,
     )
 
@@ -94,23 +95,25 @@ def _described(demand: Demand, version: Version) -> TableStatus:
 def _doubt(version: Version, as_of_now: bool) -> str | None:
     """Why a warm version is not verified."""
     for target in version.targets:
-        tally, proof = target.tally, target.tally.proof
+        files, proof = target.files, target.files.proof
         assert proof is not None and target.outline is not None
         if not target.outline.complete:
             return "the job may read what the plan does not cover; see the warnings"
         if not proof.verified:
-            blind = (cache.facts.blind for cache in tally.caches)
+            blind = (cache.facts.blind for cache in files.caches)
             return min(
                 filter(None, blind),
                 default="the cache did not tell whether it has it all; see prefetchd doctor",
             )
-        if as_of_now and proof.as_of < tally.evicted:
+        if as_of_now and (failure := files.keep_failure):
+            return str(failure.error)
+        if as_of_now and proof.as_of < files.evicted:
             return "the cache has evicted blocks since these were last looked for"
     return None
 
 
 def over_budget(demand: Demand, version: Version) -> OverBudgetError:
-    size, path = sum(tally.cache_bytes for tally in version.planned_tallies), demand.key.path
+    size, path = sum(files.cache_bytes for files in version.planned_sets), demand.key.path
     part = (
         ""
         if demand.policy.selection.partial
@@ -132,12 +135,12 @@ def with_staged(status: TableStatus, staged: Demand) -> TableStatus:
     if plan is None or plan.outline is None:
         return status
     warnings = (*status.warnings, *plan.outline.warnings)
-    return status._replace(staged_bytes=plan.tally.done_bytes, warnings=warnings)
+    return status._replace(staged_bytes=plan.files.done_bytes, warnings=warnings)
 
 
-def without_tables(finder: Finder) -> TableStatus:
-    name, pattern = finder.policy.name, finder.policy.path
-    error = finder.error or NotYetError(f"no table matches {pattern}", pattern)
+def without_tables(discovery: Discovery) -> TableStatus:
+    name, pattern = discovery.policy.name, discovery.policy.path
+    error = discovery.error or NotYetError(f"no table matches {pattern}", pattern)
     absent = isinstance(error, NotYetError | MountError)
     return TableStatus(name, pattern, "waiting" if absent else "failed", error=error)
 

@@ -1,4 +1,4 @@
-"""The rate of one mount, and its pause. What waits here holds no read slot."""
+"""The rate of one mount, and its pause. What waits here takes no read slot."""
 
 from collections import deque
 from typing import NamedTuple
@@ -15,14 +15,13 @@ class _Waiting(NamedTuple):
     command: Fetch | Permit
 
 
-class Link:
+class RateLimiter:
     """Bytes are paid for in advance, first come first served."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._queue: deque[_Waiting] = deque()
         self._paid_until = context.now
-        self.fetches: set[int] = set()  # the calls under way, or waiting here
 
     @property
     def has_waiting_fetch(self) -> bool:

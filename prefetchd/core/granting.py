@@ -5,11 +5,11 @@ from collections.abc import Container, Iterable, Sequence
 from .admission import Verdict, admit
 from .context import Context
 from .demands import Demand
-from .requests import Count
+from .permissions import Permissions
 from .residency import UNUSED, Cache
-from .targets import Target, Terms
+from .targets import Target
 
-# A table that is slow to plan holds up its equals for this long, and lower ones until it stalls.
+# A table that is slow to plan delays its equals for this long, and lower ones until it stalls.
 _PATIENCE_SECONDS = 5.0
 
 
@@ -22,18 +22,13 @@ class Admissions:
         self._verdicts: list[Verdict] = []
 
     def decide(self, demands: Sequence[Demand], caches: Sequence[Cache]) -> None:
-        jobs = self._context.setup.limits.job_budget or 0
-        bids = [
-            d.bid()._replace(allowance=jobs if d.policy.is_job else None, is_spare=d.key.staged)
-            for d in demands
-        ]
+        job_budget = self._context.setup.limits.job_budget or 0
+        bids = [demand.bid(job_budget) for demand in demands]
         basis = (bids, [cache.facts for cache in caches])
         if anew := basis != self._basis:
             self._basis, self._verdicts = basis, admit(bids, caches)
         for demand, verdict in zip(demands, self._verdicts, strict=True):
-            if verdict.is_refused and not demand.verdict.is_refused:
-                self._context.emit(Count(demand.key, "error", 1, "over_budget"))
-            demand.verdict = verdict
+            demand.judged(self._context, verdict)
         _cut(demands, self._context)
         for demand in demands:
             demand.note_warmth(self._context)
@@ -47,7 +42,7 @@ def _cut(demands: Sequence[Demand], context: Context) -> None:
         d.working.plan: d.verdict.steps for d in demands if d.working and not d.verdict.is_refused
     }
     for target, steps in cuts.items():
-        target.admit(steps, context.stamp())
+        target.admitted(steps, context.stamp())
 
 
 def _forget_what_has_no_room(demands: Sequence[Demand]) -> None:
@@ -55,55 +50,59 @@ def _forget_what_has_no_room(demands: Sequence[Demand]) -> None:
     refused = [d.working for d in demands if d.working and d.verdict.lack]
     if not refused:
         return
-    kept = {
-        tally
+    with_room = {
+        files
         for demand in demands
         for version in demand.versions()
         if version is demand.warm or not demand.verdict.is_refused
-        for tally in version.tallies
+        for files in version.file_sets
     }
     for version in refused:
         for target in version.targets:
-            if target.tally not in kept:
-                target.warm_since = None
-            if target.planned_tally not in kept:
-                target.planned_tally.forget_reads(unless_in=kept)
+            if target.files not in with_room:
+                target.lost_its_room()
+            if target.planned_files not in with_room:
+                target.planned_files.forget_reads(unless_in=with_room)
 
 
-def set_terms(
+def set_permissions(
     context: Context,
     demands: Iterable[Demand],
     targets: Iterable[Target],
     stalled: Container[Demand],
 ) -> None:
     """A demand reads only once those ahead of it are known to leave it room."""
-    for target in targets:
-        target.terms = None
+    granted: dict[Target, Permissions] = {}
     ahead: list[Demand] = []  # may yet take room
     for demand in demands:
         working, verdict = demand.working, demand.verdict
         started = demand.start_at is None or context.reached(demand.start_at)
         if working:
-            has_turn = not any(_holds_up(context, other, demand) for other in ahead)
+            has_turn = not any(_delays(context, other, demand) for other in ahead)
             admitted = not verdict.is_refused and (bool(working.plan.outline) or verdict.reserved)
-            terms = Terms(
+            permissions = Permissions(
                 demand.key,
                 demand.policy.priority,
-                asked=max(demand.waits, default=0),
-                renew=UNUSED if context.setup.paused else demand.table.renew,
+                waited=max(demand.waits, default=0),
+                use_after=UNUSED if context.setup.paused else demand.table.refreshed,
                 may_plan=started,
                 may_check=admitted,
                 may_fetch=admitted and started and has_turn,
             )
-            _grant(working.targets, terms)
+            _grant(granted, working.targets, permissions)
             if demand.warm and (verdict.lack or working.failure):
                 # It is reported in the meantime, so a loss must show. It is not read again.
-                _grant(demand.warm.targets, Terms(*terms[:2], 0, UNUSED, False, True, False))
-        if not demand.has_news and demand not in stalled:
+                only_checks = permissions._replace(
+                    waited=0, use_after=UNUSED, may_plan=False, may_check=True, may_fetch=False
+                )
+                _grant(granted, demand.warm.targets, only_checks)
+        if not demand.knows_its_size and demand not in stalled:
             ahead.append(demand)
+    for target in targets:
+        target.permitted(granted.get(target))
 
 
-def _holds_up(context: Context, other: Demand, demand: Demand) -> bool:
+def _delays(context: Context, other: Demand, demand: Demand) -> bool:
     patience = context.setup.limits.stall_after
     if other.rank[0] == demand.rank[0] and other.table is not demand.table:
         sits_out_jitter = other.start_at is not None and context.now < other.start_at
@@ -112,6 +111,6 @@ def _holds_up(context: Context, other: Demand, demand: Demand) -> bool:
     return not shares_plan and not context.reached(other.made_at + patience)
 
 
-def _grant(targets: Iterable[Target], terms: Terms) -> None:
+def _grant(granted: dict[Target, Permissions], targets: Iterable[Target], own: Permissions) -> None:
     for target in targets:
-        target.terms = target.terms.joined(terms) if target.terms else terms
+        granted[target] = granted[target].joined(own) if target in granted else own
