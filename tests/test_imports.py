@@ -53,4 +53,5 @@ def test_imports_point_down():
 def test_the_core_imports_nothing_that_could_block_or_tell_the_time():
     used = {name.removeprefix("prefetchd.").split(".")[0] for p, name in imports() if p == "core"}
     pure = {"__future__", "collections", "dataclasses", "itertools", "math", "random", "typing"}
+    pure |= {"functools"}
     assert used - pure == {"core", "errors", "model", "ranges", "settings"}

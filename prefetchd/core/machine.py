@@ -59,11 +59,12 @@ class Core:
     def handle(self, happened: Iterable[Event], now: float) -> list[Command]:
         context = self._context
         context.begin_step(now)
+        revision = self.revision
         try:
             for event in happened:
                 self._apply(event)
             self._step()
-            if self._checks_itself:
+            if self._checks_itself and self.revision != revision:
                 caches = self.caches.values()
                 check_consistency(context, caches, self._registry, self._planning, self._schedule)
         except Exception as error:

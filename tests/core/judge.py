@@ -23,6 +23,7 @@ class Judge:
         self.world = world
         self.whole = {}  # for each wait: the versions that were all there at some moment of it
         self.seen = len(world.history)
+        self.revision, self.statuses = None, ()
         world.after_step, world.after_change = self.step, self.note_whole
 
     @property
@@ -45,13 +46,11 @@ class Judge:
         world = self.world
         calls = world.under_way.values()
         keeps = [c.id for c in calls if isinstance(c, Keep) and c.cache == world.mounting]
-        statuses = world.core.statuses().values()
-        for status in statuses:
+        if self.revision != world.core.revision:  # a worker asks no more often than this
+            self.revision, self.statuses = world.core.revision, world.core.statuses().values()
+            self.judge_budgets()
+        for status in self.statuses:
             self.judge_status(status, is_told=not keeps and not world.keep_failed)
-        done = [status for status in statuses if status.state in ("warm", "partial")]
-        assert len(union(map(self.admitted, done))) <= self.budget, "over budget"
-        jobs_alone = (status for status in done if status.name[0] in "ef")  # no policy has these
-        assert len(union(map(self.admitted, jobs_alone))) <= self.job_budget, "over the job_budget"
         fetches = [c for c in calls if isinstance(c, Fetch)]
         assert sum(fetch.want.cache == world.mounting for fetch in fetches) <= CONCURRENCY
         plans = [(c.path, c.selection) for c in calls if isinstance(c, MakePlan)]
@@ -60,6 +59,12 @@ class Judge:
         for _, command in world.history[self.seen :]:
             self.judge_command(command, min(keeps, default=inf))
         self.seen = len(world.history)
+
+    def judge_budgets(self):
+        done = [status for status in self.statuses if status.state in ("warm", "partial")]
+        assert len(union(map(self.admitted, done))) <= self.budget, "over budget"
+        jobs_alone = (status for status in done if status.name[0] in "ef")  # no policy has these
+        assert len(union(map(self.admitted, jobs_alone))) <= self.job_budget, "over the job_budget"
 
     def admitted(self, status):
         if status.state == "over_budget" or status.target_version is None:

@@ -9,6 +9,7 @@ import pytest
 from prefetchd import core
 from prefetchd.core import events
 from prefetchd.core.history import EVENTS_SHOWN, CoreBug
+from prefetchd.core.requests import Forget
 
 from .world import BLOCK, World
 
@@ -57,9 +58,9 @@ def test_a_failed_check_shows_the_last_events():
     world.run(10)
     world.core.caches[1].wanted_bytes += 1
     with pytest.raises(CoreBug) as caught:
-        world.tell(events.Changed("/a"))
+        world.tell(Forget(7))
     lines = str(caught.value).splitlines()[1:]
-    assert len(lines) == EVENTS_SHOWN and "Changed(path='/a')" in lines[-1]
+    assert len(lines) == EVENTS_SHOWN and "Forget(id=7)" in lines[-1]
     assert "Fetched" in lines[0] and "wanted bytes" in str(caught.value.__cause__)
 
 
