@@ -101,6 +101,10 @@ class DaemonError(PrefetchError):
     kind, exit_code = "daemon_unavailable", 5
 
 
+class NoDaemonError(DaemonError):
+    """None listens at the socket."""
+
+
 class NotYetError(PrefetchError):
     """A table, tag, branch or version that is absent now and may yet appear."""
 
@@ -142,7 +146,7 @@ class UnreachableError(PrefetchError):
 KINDS: dict[str, type[PrefetchError]] = {
     value.kind: value
     for value in list(globals().values())
-    if isinstance(value, type) and issubclass(value, PrefetchError)
+    if isinstance(value, type) and issubclass(value, PrefetchError) and "kind" in vars(value)
 }
 
 _DEAD_MOUNT = {errno.ENOTCONN, errno.ECONNABORTED, errno.ENODEV, errno.EHOSTDOWN}

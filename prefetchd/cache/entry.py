@@ -41,10 +41,10 @@ class Entry:
     def missing(self, ranges: Iterable[Range]) -> tuple[Range, ...]:
         """The whole blocks of `ranges` that a link could not yet give. Counts as a use."""
         numbers = self.shape.numbers(ranges)
-        right = self.held(numbers, Need.KEEPER, for_good=True)
+        right = self.cached(numbers, Need.KEEPER, for_good=True)
         return self.shape.ranges(number for number in numbers if number not in right)
 
-    def held(
+    def cached(
         self, numbers: list[int], need: Need | None, for_good: bool = False, trusting: bool = True
     ) -> set[int]:
         """Which of these blocks are there. Counts as a use by that `need`, if one is given.
@@ -64,6 +64,15 @@ class Entry:
         except OSError:
             return set()
 
+    def has_all(self, ranges: Iterable[Range]) -> bool:
+        """Whether marks vouch for all these blocks. Unlike `cached`, it takes no step for each."""
+        try:
+            with opened(self._path, self.shape) as files:
+                os.utime(files.record.fd)  # a use of the file, though of no single block
+                return files.vouches_for(self.shape.aligned(ranges))
+        except OSError:
+            return False
+
     def _used_ns(self, number: int, need: Need | None) -> int:
         """A kept block gets no head start, or it would linger once it is released."""
         is_ahead = need is Need.WARMER and not self._space.is_kept(self.key, number)
@@ -82,7 +91,7 @@ class Entry:
             os.close(fd)
 
     def present(self, numbers: list[int]) -> set[int]:
-        """A quick guess at `held`, which takes no lock and changes nothing."""
+        """A quick guess at `cached`, which takes no lock and changes nothing."""
         found, roots = self._marked(numbers), self._space.old_roots
         if roots:
             found |= {n for n in numbers if n not in found and format1.find(roots, self.key, n)}
@@ -144,7 +153,7 @@ class Entry:
         with contextlib.suppress(Doubt, OSError):
             return self.peek(number, start, stop)
         with contextlib.suppress(Doubt, OSError):
-            if self.held([number], None, trusting=False):
+            if self.cached([number], None, trusting=False):
                 return self.peek(number, start, stop)
         return None
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from ..ranges import Ranges
 from . import census, format1
 from .claims import Claims
 from .layout import RECORD, SHARDS, Shape, block_cost, data_path
@@ -41,6 +42,9 @@ class Kept:
     """What one process keeps beside the claims. By default, nothing."""
 
     revision = 0
+
+    def ranges(self, key: bytes) -> Ranges:
+        return ()
 
     def is_kept(self, key: bytes, number: int) -> bool:
         return False

@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from ..errors import os_error
+from ..ranges import Ranges
 from . import locks
 from .layout import RECORD, Shape, checksums, runs
 from .record import TORN, Head, Record, read_head
@@ -107,6 +108,16 @@ class Files:
             return False
         sums = checksums(shape.seed(number), memoryview(data))
         return len(data) == length and self.record.sums(number).startswith(sums)
+
+    def vouches_for(self, ranges: Ranges) -> bool:
+        """They are whole blocks."""
+        marks, size, hole = self.record.marks(), self.shape.block_size, 0
+        good = {self.head.synced, self.head.written}
+        for start, stop in ranges:
+            hole = hole if stop <= hole else os.lseek(self.fd, start, os.SEEK_HOLE)
+            if hole < stop or not good.issuperset(marks[start // size : -(-stop // size)]):
+                return False
+        return True
 
     def check(
         self, numbers: Iterable[int], for_good: bool, trusting: bool = True

@@ -121,9 +121,12 @@ class Record:
             words.byteswap()
         return words
 
+    def marks(self) -> "array[int]":
+        return self._words(0)
+
     def held(self) -> tuple[int, int]:
         """The cost and number of the blocks that take room."""
-        shape, marks = self.shape, self._words(0)
+        shape, marks = self.shape, self.marks()
         count, whole = len(marks) - marks.count(ABSENT), block_cost(shape.block_size)
         short = whole - shape.cost([shape.count - 1]) if count and marks[-1] != ABSENT else 0
         return count * whole - short, count

@@ -10,7 +10,7 @@ import json
 import os
 import time
 
-from ..errors import DaemonError, PrefetchError, TimedOutError, UsageError
+from ..errors import DaemonError, NoDaemonError, PrefetchError, TimedOutError, UsageError
 from ..settings.sockets import socket_path
 
 TYPE_CHECKING = False
@@ -127,7 +127,7 @@ class Connection:
             self.was_absent, self.was_lost = True, False
             fix = "start it with `prefetchd run`, or name its socket with --socket"
             problem = f"no daemon at {self._path}: {error.strerror or error}"
-            raise DaemonError(f"{problem}; {fix}", self._path) from None
+            raise NoDaemonError(f"{problem}; {fix}", self._path) from None
 
     def result(self, progress: Progress | None = None) -> dict[str, Any]:
         while (result := self._receive(self.patience())) is None:

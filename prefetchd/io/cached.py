@@ -94,7 +94,7 @@ class CachedBucket(BucketReader):
     def check(self, plan: FilePlan) -> None:
         """Reads what is cached of it. A block that fails its checksums counts as absent."""
         entry = self.entry(plan.file)
-        entry.held(entry.shape.numbers(plan.ranges), None, trusting=False)
+        entry.cached(entry.shape.numbers(plan.ranges), None, trusting=False)
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         with contextlib.suppress(NotCachedError, OSError):

@@ -9,7 +9,6 @@ from ..errors import CorruptError, UnreachableError, from_os_error
 from ..model import File, User
 from ..system.source import Polling, Source, is_under
 from .access import Access
-from .files import fresh_signature
 from .mounts import Mount, Mounts
 from .pool import Call, alive
 from .spread import Spread
@@ -93,12 +92,12 @@ class Reader(Source):
             self._access.enter(os.path.dirname(path))
         if self._bases is not None and not path.startswith(self._table + "/"):
             self._check_allowed(path, os.path.realpath(path))
-        return self._unless_absent(fresh_signature, path)
+        return self._unless_absent(self.mount_of(path).profile.signature, path)
 
     def names(self, directory: str) -> list[str] | None:
         if self._access:
             self._access.read(directory)
-        return self._unless_absent(os.listdir, directory)
+        return self._unless_absent(self.place(directory)[1].profile.names, directory)
 
     def _unless_absent(self, call: Callable[[str], T], path: str) -> T | None:
         try:
@@ -135,7 +134,7 @@ class Reader(Source):
     def read(self, file: File, start: int, stop: int) -> bytes:
         mount = self.mount_of(file.real_path)
         try:
-            with mount.slots.held(self.call):
+            with mount.slots.taken(self.call):
                 return self._read(mount, file, start, stop)
         except OSError as error:
             raise from_os_error(error, file.path) from None

@@ -37,7 +37,7 @@ class Slots:
         self._freed = threading.Condition(threading.Lock())
 
     @contextmanager
-    def held(self, call: Call) -> Iterator[None]:
+    def taken(self, call: Call) -> Iterator[None]:
         """A thread that has a slot already, of whichever mount, takes no other."""
         if _held.slots is not None:
             yield

@@ -56,7 +56,7 @@ class Spread(Generic[T]):
             self._call.wake()
 
     def _drain(self, mount: Mount, left: list[T]) -> int:
-        with mount.slots.held(self._call):
+        with mount.slots.taken(self._call):
             until, done = time.monotonic() + _SLICE_SECONDS, 0
             while time.monotonic() < until:
                 self._call.go_on()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from ..control import client
-from ..errors import DaemonError, NotYetError, PrefetchError, TimedOutError
+from ..errors import NoDaemonError, NotYetError, PrefetchError, TimedOutError
 from ..model import Table
 from ..settings.options import absolute_path, has_own_cache
 from ..settings.sockets import socket_path
@@ -77,7 +77,7 @@ class Use:
         except TimedOutError:
             raise
         except PrefetchError as error:
-            is_absent = isinstance(error, DaemonError) and str(error).startswith("no daemon")
+            is_absent = isinstance(error, NoDaemonError)
             if ask.wait and not is_absent:
                 raise
             refusal = None if is_absent else error

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 from ..cache.entry import Doubt
 from ..cache.eviction import Need
+from .cache_access import CacheAccess
 from .fetches import Fetches
 from .handle import PAGE, Handle
-from .refusals import Refusals
-from .stored import Stored
+from .read_ahead import RefusedReadAhead
 from .tree import Node
 
 _READ_AHEAD_FETCHES = 16
@@ -18,10 +18,10 @@ _SEQUENTIAL_BYTES = 512 << 10  # a run this long is no row
 
 
 class Blocks:
-    def __init__(self, fetches: Fetches, stored: Stored) -> None:
-        self.fetches, self._stored, self.size = fetches, stored, fetches.size
+    def __init__(self, fetches: Fetches, cache: CacheAccess) -> None:
+        self.fetches, self._cache, self.size = fetches, cache, fetches.size
         self.hits = self.misses = 0
-        self._refusals = Refusals()
+        self._refusals = RefusedReadAhead()
 
     def hit(self, handle: Handle, offset: int, size: int) -> memoryview | None:
         """The commonest read, without waiting: all in one cached block. Else use `read`."""
@@ -35,7 +35,7 @@ class Blocks:
         ):
             return None
         try:
-            data = self._stored.peek(node, number, start, stop := min(start + size, length))
+            data = self._cache.peek(node, number, start, stop := min(start + size, length))
         except Doubt:
             return None
         if data is not None:
@@ -75,18 +75,21 @@ class Blocks:
         if stop - start <= PAGE or reading_cold or start in handle.refused:
             return False
         numbers = list(range(max(first - (start % self.size < _KERNEL_READ_AHEAD), 0), last + 1))
-        present = self._stored.entry(handle.node).present(numbers) if len(numbers) > 1 else set()
+        present = self._cache.entry(handle.node).present(numbers) if len(numbers) > 1 else set()
         return (True, False) in pairwise(number in present for number in numbers)
 
-    async def held(self, node: Node, first: int, count: int, trusting: bool) -> bytes:
+    async def cached(self, node: Node, first: int, count: int, trusting: bool) -> bytes:
         numbers = range(first, first + count)
-        held = await self._stored.held(node, numbers, trusting)
-        return bytes(number in held for number in numbers)
+        cached = await self._cache.cached(node, numbers, trusting)
+        return bytes(number in cached for number in numbers)
+
+    async def has_all_kept(self, node: Node) -> bool:
+        return await self._cache.has_all_kept(node)
 
     async def warm(self, node: Node, first: int, count: int) -> None:
         numbers = range(first, min(first + count, -(-node.entry.size // self.size)))
-        held = await self._stored.held(node, numbers)
-        absent = [number for number in numbers if number not in held]
+        cached = await self._cache.cached(node, numbers)
+        absent = [number for number in numbers if number not in cached]
         self.misses += len(absent)
         await self.fetches.warm(node, absent)
 
@@ -97,14 +100,14 @@ class Blocks:
         node, fetches = handle.node, self.fetches
         block, length = (node.key, number), fetches.length(node, number)
         need = Need.SEQUENTIAL if run >= min(length, _SEQUENTIAL_BYTES) else Need.RANDOM
-        if (data := await self._stored.read(node, number, start, stop)) is not None:
+        if (data := await self._cache.read(node, number, start, stop)) is not None:
             self.hits += 1
             if number <= handle.ahead_to:
                 self._read_ahead(handle, number, run)
             return data
         self.misses += 1
         gains = need is Need.SEQUENTIAL or block in fetches.under_way or block in fetches.unstored
-        if not (gains or await self._stored.has_room(node, number, need)):
+        if not (gains or await self._cache.has_room(node, number, need)):
             return None
         whole = fetches.unstored.get(block)
         with fetches.for_reader(handle):
@@ -112,7 +115,7 @@ class Blocks:
                 self._read_ahead(handle, number, run)
             if whole := whole or await fetches.block(node, number, need):
                 return memoryview(whole)[start:stop]
-            return await self._stored.read(node, number, start, stop)
+            return await self._cache.read(node, number, start, stop)
 
     async def _pass_through(self, handle: Handle, start: int, stop: int) -> memoryview:
         node, refusals = handle.node, self._refusals
@@ -132,10 +135,10 @@ class Blocks:
             block, length = (node.key, ahead), fetches.length(node, ahead)
             if length <= 0 or len(fetches.under_way) >= _READ_AHEAD_FETCHES:
                 return
-            if block not in fetches.unstored and not self._stored.has(node, ahead):
+            if block not in fetches.unstored and not self._cache.has(node, ahead):
                 # With no room to spare, a guess may waste only a part of what the run has read.
                 is_safe = (ahead - number) * self.size <= run // 2
-                if not is_safe and not self._stored.has_evident_room(node, ahead, Need.RANDOM):
+                if not is_safe and not self._cache.has_evident_room(node, ahead, Need.RANDOM):
                     return
                 fetches.start(node, ahead, 1, need)
             handle.ahead_to = ahead

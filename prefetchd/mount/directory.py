@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from ..errors import os_error
 from ..system.mountinfo import current_mount
-from .origin import ACL, Entry, Path
+from .origin import ACL, Entry, Path, unused_name
 
 
 def _entry(found: os.stat_result) -> Entry:
@@ -33,7 +33,7 @@ class _PerThread(threading.local):
 
 
 class Directory:
-    vouches = False
+    is_bucket = False
 
     def __init__(self, root: str, with_acls: bool) -> None:
         self.name = root
@@ -72,6 +72,9 @@ class Directory:
     def look(self, path: Path, known: Entry | None) -> Entry:
         with self._directory(path[:-1]) as directory:
             return self._look_in(directory, path[-1] if path else b".")
+
+    def ping(self, directory: Path) -> None:
+        self.look((*directory, unused_name().encode()), None)
 
     def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
         entries: dict[bytes, Entry | None] = {}

@@ -16,9 +16,9 @@ import trio
 from ..cache import NoRoom
 from ..cache.eviction import Need
 from ..errors import os_error
+from .cache_access import CacheAccess
 from .handle import Block, Handle
 from .origin import Origin
-from .stored import Stored
 from .tree import Node
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,10 @@ class _Fetch:
 
 
 class Fetches:
-    def __init__(self, origin: Origin, stored: Stored, size: int, nursery: trio.Nursery) -> None:
-        self._origin, self._stored, self.size, self._nursery = origin, stored, size, nursery
+    def __init__(
+        self, origin: Origin, cache: CacheAccess, size: int, nursery: trio.Nursery
+    ) -> None:
+        self._origin, self._cache, self.size, self._nursery = origin, cache, size, nursery
         self._threads = trio.CapacityLimiter(_THREADS)
         self.under_way: dict[Block, _Fetch] = {}
         # Blocks that found no room. Without these, each 128 KiB read would fetch a whole block.
@@ -100,9 +102,9 @@ class Fetches:
 
     async def _lacking(self, node: Node, wanted: list[int], run: range) -> int:
         """How many blocks at the start of `run` are to be fetched."""
-        if not await self._stored.has_room(node, run.start, Need.WARMER):
+        if not await self._cache.has_room(node, run.start, Need.WARMER):
             return 0
-        absent = set(wanted) - self._stored.entry(node).present(wanted)
+        absent = set(wanted) - self._cache.entry(node).present(wanted)
         others = (n for n in run if n not in absent or (node.key, n) in self.under_way)
         return next(others, run.stop) - run.start
 
@@ -146,7 +148,7 @@ class Fetches:
 
     def _store(self, node: Node, numbers: range, need: Need) -> dict[Block, bytes]:
         """In a thread. Returns what a reader may not find in the cache."""
-        entry, last = self._stored.entry(node), dict[int, memoryview]()
+        entry, last = self._cache.entry(node), dict[int, memoryview]()
 
         def fetch(start: int, stop: int) -> list[memoryview]:
             last.clear()  # this read takes its buffer
@@ -156,7 +158,7 @@ class Fetches:
             return [data]
 
         # In the little room that kept blocks leave, read-ahead evicts itself unread.
-        may_go = need is Need.SEQUENTIAL and self._stored.is_tight(_SPARE_BYTES)
+        may_go = need is Need.SEQUENTIAL and self._cache.is_tight(_SPARE_BYTES)
         try:
             entry.fill(entry.shape.span(numbers), fetch, need, for_good=False)
         except NoRoom:

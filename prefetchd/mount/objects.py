@@ -15,7 +15,7 @@ from ..errors import MountError, os_error
 from ..settings.urls import split_url
 from ..system.bucket import PAGE, Bucket, Object, StoreFault
 from ..system.folder import Folder
-from .origin import Entry, Path
+from .origin import Entry, Path, unused_name
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _directory(owner: Owner) -> Entry:
 
 
 class Objects:
-    vouches = True
+    is_bucket = True
 
     def __init__(self, url: str, owner: Owner, start: str = "") -> None:
         """The directory `start`, and those above it, are taken to exist without asking."""
@@ -100,6 +100,9 @@ class Objects:
             # Only for a new name: keys that expire must not take away what is known and cached.
             raise OSError(errno.EACCES, "") if fault.status == 403 else fault from None
 
+    def ping(self, directory: Path) -> None:
+        self._bucket.head(self._key((*(directory or self._start), unused_name().encode())))
+
     def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
         found = self._bucket.children(self._key(path))
         if found is None and not self._is_given(path):
@@ -140,7 +143,7 @@ class Objects:
 class Buckets:
     """Every bucket of a table's kind, each a directory. A clone has files in other buckets."""
 
-    vouches = True
+    is_bucket = True
 
     def __init__(self, table_url: str, owner: Owner) -> None:
         self.name, start = split_url(table_url)
@@ -164,6 +167,9 @@ class Buckets:
 
     def look(self, path: Path, known: Entry | None) -> Entry:
         return self._of(path).look(path[1:], known) if path else self._top
+
+    def ping(self, directory: Path) -> None:
+        self._first.ping(())
 
     def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
         if path:

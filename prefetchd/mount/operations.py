@@ -3,10 +3,8 @@
 import errno
 import functools
 import itertools
-import json
 import logging
 import os
-import re
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
@@ -15,22 +13,16 @@ import pyfuse3
 from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, ModeT, RequestContext
 
 from ..cache import Cache
-from ..system import attributes
 from .blocks import Blocks
 from .callers import Callers, session_of
 from .handle import Handle
 from .origin import ACL
-from .strays import Strays
 from .tree import Node, Tree
+from .xattrs import Attributes
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
-_HELD = re.compile(
-    f"({re.escape(attributes.HELD)}|{re.escape(attributes.CHECKED)})"
-    r"\.([0-9]{1,9})\.([0-9]{1,5})"
-)
-_FETCH = re.compile(re.escape(attributes.FETCH) + r"\.([0-9]{1,9})\.([0-9]{1,4})")
 
 
 def _replying(handler: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
@@ -57,19 +49,12 @@ class Operations(pyfuse3.Operations):
     supports_dot_lookup = False
 
     def __init__(
-        self,
-        tree: Tree,
-        blocks: Blocks,
-        cache: Cache,
-        facts: Callable[[], dict[str, object]],
-        acls: bool,
+        self, tree: Tree, blocks: Blocks, cache: Cache, xattrs: Attributes, acls: bool
     ) -> None:
-        """`facts` are the statistics that only the server knows."""
         super().__init__()
         self.enable_acl = acls
-        self._tree, self._blocks, self._cache, self._facts = tree, blocks, cache, facts
+        self._tree, self._blocks, self._cache, self._xattrs = tree, blocks, cache, xattrs
         self.callers = Callers()
-        self._strays = Strays(cache)
         self._numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
         self._listings: dict[int, list[Node]] = {}
@@ -102,7 +87,7 @@ class Operations(pyfuse3.Operations):
     ) -> EntryAttributes:
         parent = self._node(parent_inode)
         node = parent.children.get(name)
-        if node is None or not (seconds := self._tree.vouched(node)):
+        if node is None or not (seconds := self._tree.fresh_for(node)):
             with self.callers.waiting(ctx.pid):
                 node, seconds = await self._tree.lookup(parent, name), self._tree.trust
         node.references += 1
@@ -114,7 +99,7 @@ class Operations(pyfuse3.Operations):
 
     @_replying
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
-        seconds = self._tree.vouched(node := self._node(inode))
+        seconds = self._tree.fresh_for(node := self._node(inode))
         if not seconds:
             await self._tree.revalidate(node)  # which waits a second at most
         return self._attributes(node, seconds or self._tree.trust)
@@ -131,7 +116,7 @@ class Operations(pyfuse3.Operations):
             raise FUSEError(errno.ESTALE)
         number = next(self._numbers)
         with self.callers.waiting(ctx.pid):
-            self._listings[number] = await self._tree.listing(node)
+            self._listings[number] = await self._tree.listing(node, ctx.pid)
         return FileHandleT(number)
 
     @_replying
@@ -163,7 +148,7 @@ class Operations(pyfuse3.Operations):
     @_replying
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         handle = self._files[fh]
-        self._strays.note(handle, off, size)
+        self._xattrs.unkept_reads.note(handle, off, size)
         if not handle.is_ours:
             self._blocks.fetches.job_read_at = time.monotonic()
         if (data := self._blocks.hit(handle, off, size)) is not None:
@@ -184,28 +169,10 @@ class Operations(pyfuse3.Operations):
         node = self._node(inode)
         if name == ACL and node.entry.acl:
             return node.entry.acl
-        asked = os.fsdecode(name)
-        if (fetch := _FETCH.fullmatch(asked)) and node.is_file:
-            try:
-                with self.callers.waiting(ctx.pid):
-                    await self._blocks.warm(node, int(fetch[1]), int(fetch[2]))
-            except OSError as error:
-                if error.errno == errno.ESTALE:
-                    await self._tree.revalidate(node)
-                raise
-            return b""
-        if (held := _HELD.fullmatch(asked)) and int(held[3]) <= attributes.MOST_HELD:
-            trusting = held[1] == attributes.HELD
-            return await self._blocks.held(node, int(held[2]), int(held[3]), trusting)
-        if asked == attributes.KEY and node.is_file:
-            return node.key.hex().encode()
-        if asked == attributes.STRAYS:
-            self._cache.space.claims.update()
-            return self._strays.under(node)
-        if asked == attributes.STATS:
-            return json.dumps(self._stats()).encode()
-        raise FUSEError(errno.ENODATA)
+        with self.callers.waiting(ctx.pid):
+            return await self._xattrs.get(node, os.fsdecode(name), ctx.pid)
 
+    @_replying
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
         """`df` shows the cache."""
         reply, cache = pyfuse3.StatvfsData(), self._cache
@@ -213,26 +180,3 @@ class Operations(pyfuse3.Operations):
         reply.f_blocks, reply.f_namemax = cache.size // 4096, 255
         reply.f_bfree = reply.f_bavail = max(cache.size - cache.used, 0) // 4096
         return reply
-
-    def _stats(self) -> dict[str, object]:
-        blocks, cache, space = self._blocks, self._cache, self._cache.space
-        cached_bytes, cached_blocks = space.ledger.totals()
-        return {
-            "schema": 1,
-            "block_size": blocks.size,
-            "capacity": cache.size,
-            "cached_bytes": cached_bytes,
-            "cached_blocks": cached_blocks,
-            "hits": blocks.hits,
-            "misses": blocks.misses,
-            "origin_bytes": blocks.fetches.origin_bytes,
-            "evictions": space.eviction.evictions,
-            "clear_mark": space.ledger.clear_mark(),
-            "disk_low": cache.is_disk_low,
-            "damaged_blocks": space.damaged,
-            "write_errors": space.write_errors,
-            "stale_answers": self._tree.questions.stale_answers,
-            "kept_bytes": space.kept.bytes,
-            "indexing": cache.is_counting,
-            **self._facts(),
-        }

@@ -1,9 +1,14 @@
 """What the mount asks of its origin, be that a directory or a bucket."""
 
+import os
 from typing import NamedTuple, Protocol
 
 Path = tuple[bytes, ...]  # names, from the origin's root
 ACL = b"system.posix_acl_access"
+
+
+def unused_name() -> str:
+    return f".prefetchd-ping-{os.urandom(8).hex()}"
 
 
 class Entry(NamedTuple):
@@ -24,9 +29,12 @@ class Origin(Protocol):
     """Methods may block, so they run in threads. They raise OSError."""
 
     name: str
-    vouches: bool  # whether a listing tells all about each file, at no extra cost
+    is_bucket: bool  # then a listing tells all about each file, and each answer is the store's
 
     def look(self, path: Path, known: Entry | None) -> Entry: ...
+
+    def ping(self, directory: Path) -> None:
+        """Asks something cheap that no cache can answer."""
 
     def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
         """`known` names, each with whether it is a directory, may be answered with None."""

@@ -19,8 +19,8 @@ from ..system.notify import notify
 from ..system.source import is_under
 from . import mountpoint
 from .directory import Directory, SlowedDirectory
-from .keepers import Keepers
-from .keeping import Keeping
+from .keep_socket import KeepSocket
+from .kept import KeptBlocks
 from .objects import Objects, Owner
 from .origin import Origin
 from .session import Session
@@ -61,19 +61,19 @@ def serve(settings: Settings) -> None:
         ) from None
     refuse_network(cache_dir)
     mountpoint.clear(point)
-    keeping = Keeping(settings.block_size)
+    kept = KeptBlocks(settings.block_size)
     cache = Cache(
         cache_dir,
         settings.cache_size,
         settings.block_size,
-        kept=keeping,
+        kept=kept,
         idle_seconds=settings.idle_after,
         lets_others_in=settings.allow_other,
     )
     mountpoint.make(point)
     session = Session(point, origin, top, cache, settings.revalidate, settings.allow_other)
     with contextlib.closing(KeptWriter(cache.directory, settings.block_size)) as listed:
-        trio.run(_serve, settings, point, session, cache, keeping, listed)
+        trio.run(_serve, settings, point, session, cache, kept, listed)
     cache.close()  # now, since a thread stuck in the origin would keep its lock past our exit
     log.info("unmounted %s", point)
 
@@ -99,16 +99,16 @@ async def _serve(
     point: str,
     session: Session,
     cache: Cache,
-    keeping: Keeping,
+    kept: KeptBlocks,
     listed: KeptWriter,
 ) -> None:
-    views = Views(cache, keeping, point)
-    keepers = Keepers(keeping, listed, settings.keepers, settings.keep_for, views)
-    session.facts |= {"keep_socket": keepers.name, "keepers": keepers.users}
+    views = Views(cache, kept, point)
+    socket = KeepSocket(kept, listed, settings.keepers, settings.keep_for, views)
+    session.facts |= {"keep_socket": socket.name, "keepers": socket.users}
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async with session.mounted(keepers.serve) as nursery:
+        async with session.mounted(socket.serve) as nursery:
             nursery.start_soon(views.tend)
-            nursery.start_soon(_tend_disk, cache, keepers)
+            nursery.start_soon(_tend_disk, cache, socket)
             held = f"{format_size(cache.used)} of {format_size(cache.size)}"
             held = "being indexed" if cache.is_counting else held
             log.info("mounted %s over %s; cache: %s", point, session.facts["origin"], held)
@@ -116,7 +116,7 @@ async def _serve(
             await anext(signals)
 
 
-async def _tend_disk(cache: Cache, keepers: Keepers) -> NoReturn:
+async def _tend_disk(cache: Cache, socket: KeepSocket) -> NoReturn:
     """Others may fill the disk while nobody reads."""
 
     def give_back() -> bool:
@@ -130,5 +130,5 @@ async def _tend_disk(cache: Cache, keepers: Keepers) -> NoReturn:
             if is_low and trio.current_time() >= quiet_until:
                 quiet_until = trio.current_time() + _COMPLAINT_SECONDS
                 log.warning("the disk of %s is nearly full; reading through", cache.directory)
-        await keepers.publish()  # in case the disk refused it before
+        await socket.publish()  # in case the disk refused it before
         await trio.sleep(_TEND_SECONDS)

@@ -10,11 +10,13 @@ from ..cache import Cache
 from ..errors import MountError
 from . import mountpoint
 from .blocks import Blocks
+from .cache_access import CacheAccess
 from .fetches import Fetches
 from .operations import Operations
 from .origin import Entry, Origin
-from .stored import Stored
+from .replaced import ReplacedFiles
 from .tree import Tree
+from .xattrs import Attributes
 
 _SAVE_SECONDS = 10
 _TASKS = 1024  # a waiting miss occupies one
@@ -45,13 +47,16 @@ class Session:
         """Starts `services` first. The body is cancelled if someone else unmounts it."""
         origin, cache, failure = self._origin, self._cache, None
         async with trio.open_nursery() as nursery:
-            tree = Tree(origin, self._top, cache.block_size, self._revalidate, nursery)
-            stored = Stored(cache, origin)
-            blocks = Blocks(Fetches(origin, stored, cache.block_size, nursery), stored)
-            acls = self._allow_other and not origin.vouches
-            operations = Operations(
-                tree, blocks, cache, lambda: self.facts | {"last_fault": origin.trouble()}, acls
+            size = cache.block_size
+            replaced = ReplacedFiles(origin, size, lambda key: bool(cache.space.kept.ranges(key)))
+            tree = Tree(origin, self._top, size, self._revalidate, replaced, nursery)
+            access = CacheAccess(cache, origin)
+            blocks = Blocks(Fetches(origin, access, size, nursery), access)
+            xattrs = Attributes(
+                tree, blocks, cache, lambda: self.facts | {"last_fault": origin.trouble()}
             )
+            acls = self._allow_other and not origin.is_bucket
+            operations = Operations(tree, blocks, cache, xattrs, acls)
             for service in services:
                 await nursery.start(service)
             try:
@@ -62,6 +67,7 @@ class Session:
                 nursery.start_soon(self._answer, nursery)
                 nursery.start_soon(operations.callers.watch)
                 nursery.start_soon(self._save_uses)
+                nursery.start_soon(replaced.watch)
                 with trio.CancelScope(shield=True):  # the body must be entered
                     await self._tune()
                 yield nursery

@@ -1,8 +1,8 @@
 """What the mount knows of the origin's names, and how that is kept fresh.
 
-A lookup, getattr or listing from the kernel asks the origin, unless a recent answer vouches for
-the name. If the origin has not answered within PATIENCE_SECONDS and we know an older answer, the
-kernel gets that one instead.
+A lookup, getattr or listing from the kernel asks the origin, unless a recent answer is still fresh.
+A remembered answer stands in for a late one only to keep a reader going. So a name is never absent
+from memory, and those who settle a version or a proof ask `strictly`.
 """
 
 import contextlib
@@ -14,12 +14,14 @@ import trio
 
 from .. import cache
 from ..cache.layout import key_of
+from .metadata import ANSWERS, MetadataRequests, Patience
 from .origin import Entry, Origin, Path
-from .questions import ANSWERS, PATIENCE_SECONDS, Questions
+from .replaced import ReplacedFiles
 
 ROOT = 1
 _MOST_NODES = 1_000_000
-_MOST_ABSENT = 32
+_NAMES_A_TURN = 1000  # of a listing, before other requests get the event loop
+_LISTED_FOR_SECONDS = 5.0
 # A prefix that is gone shows as an empty directory at worst, and asking costs a listing.
 _DIRECTORY_TRUST = 30
 
@@ -33,9 +35,9 @@ class Node:
     path: Path
     entry: Entry
     key: bytes  # names its blocks in the cache
-    seen_at: float  # when the question was put that `entry` answers
+    seen_at: float  # when the request was sent that `entry` answers
     children: dict[bytes, "Node"] = field(default_factory=dict)
-    absent: tuple[bytes, ...] = ()  # the last few names that were not found in it
+    is_probed: bool = False  # whether an absent name was ever looked up in it
     listed: bool = False  # whether `children` was ever complete
     current: bool = True
     references: int = 0  # the kernel's
@@ -61,19 +63,26 @@ class _Interest:
 
 class Tree:
     def __init__(
-        self, origin: Origin, root: Entry, block_size: int, bound: float, nursery: trio.Nursery
+        self,
+        origin: Origin,
+        root: Entry,
+        block_size: int,
+        bound: float,
+        replaced: ReplacedFiles,
+        nursery: trio.Nursery,
     ) -> None:
         """A change at the origin shows within `bound` seconds."""
         self._origin, self._block_size, self._nursery = origin, block_size, nursery
-        self.trust = max(bound - PATIENCE_SECONDS, 0)  # how long an answer may be used
-        self.questions = Questions(nursery)
+        self.trust = max(bound - Patience.KNOWN_NAME.value, 0)  # how long an answer is fresh
+        self.requests, self.replaced = MetadataRequests(origin, nursery), replaced
+        self._listed_for: dict[tuple[Node, int], float] = {}  # by directory and thread, and when
         self._interests: dict[Node, _Interest] = {}
         self._next_inode = ROOT + 1
         self.nodes = {ROOT: Node(ROOT, None, (), root, b"", 0, references=1)}
 
-    def vouched(self, node: Node) -> float:
-        """For how much longer `node` needs no question to the origin. Counts as a lookup."""
-        if not (self._origin.vouches and node.parent and node.current):
+    def fresh_for(self, node: Node) -> float:
+        """For how much longer `node` needs no request to the origin. Counts as a lookup."""
+        if not (self._origin.is_bucket and node.parent and node.current):
             return 0
         now = trio.current_time()
         if node.is_directory:
@@ -81,26 +90,26 @@ class Tree:
         self._note_interest(node.parent, node.path[-1], now)
         return max(node.seen_at + self.trust - now, 0)
 
-    async def lookup(self, parent: Node, name: bytes) -> Node:
+    async def lookup(self, parent: Node, name: bytes, strictly: bool = False) -> Node:
         async def ask() -> None:
             asked_at, known = trio.current_time(), parent.children.get(name)
             try:
                 path = (*parent.path, name)
-                entry = await self.questions.call(self._origin.look, path, known and known.entry)
+                entry = await self.requests.look_up(self._origin.look, path, known and known.entry)
             except OSError as error:
                 if error.errno in ANSWERS:
-                    parent.absent = (*(n for n in parent.absent[-_MOST_ABSENT:] if n != name), name)
-                    if name in parent.children:
-                        self._retire(parent.children[name])
+                    parent.is_probed = True
+                    self._note_absence(parent, name, asked_at)
                 raise
             self._adopt(parent, name, entry, asked_at)
-            if self._origin.vouches and stat.S_ISREG(entry.mode):
+            if self._origin.is_bucket and stat.S_ISREG(entry.mode):
                 # New files come in groups, except where names are probed for.
-                is_new = self.trust > 0 and not (known or parent.absent)
+                is_new = self.trust > 0 and not (known or parent.is_probed)
                 self._note_interest(parent, name, trio.current_time(), is_new)
 
-        known = name in parent.children or parent.listed or name in parent.absent
-        await self.questions.put((parent, name), ask, known)
+        is_known = name in parent.children and not strictly
+        patience = Patience.KNOWN_NAME if is_known else Patience.STRICT
+        await self.requests.run((parent, name), parent.path, ask, patience)
         if name not in parent.children:
             raise FileNotFoundError(errno.ENOENT, "")
         return parent.children[name]
@@ -109,36 +118,54 @@ class Tree:
         """A node that has been replaced keeps its last attributes, for those who have it open."""
 
         async def ask() -> None:
-            node.entry = await self.questions.call(self._origin.look, (), node.entry)
+            node.entry = await self.requests.look_up(self._origin.look, (), node.entry)
 
         try:
             if node.parent is None:
-                await self.questions.put(ROOT, ask, True)
+                await self.requests.run(ROOT, (), ask, Patience.KNOWN_NAME)
             elif node.current:
                 await self.lookup(node.parent, node.path[-1])
         except OSError as error:
             if error.errno not in ANSWERS:
                 raise
 
-    async def listing(self, node: Node) -> list[Node]:
+    async def listing(self, node: Node, thread: int) -> list[Node]:
+        listed_at = self._listed_for.pop((node, thread), None)
+        if listed_at is None or trio.current_time() > listed_at + _LISTED_FOR_SECONDS:
+            await self._list(node, Patience.KNOWN_LISTING if node.listed else Patience.STRICT)
+        return list(node.children.values())
+
+    async def list_for(self, node: Node, thread: int) -> None:
+        """Lists it strictly, ahead of that thread's `listing`, which then need not ask again."""
+        await self._list(node, Patience.STRICT)
+        now, known = trio.current_time(), self._listed_for.items()
+        self._listed_for = {key: at for key, at in known if now < at + _LISTED_FOR_SECONDS}
+        self._listed_for[node, thread] = now
+
+    async def _list(self, node: Node, patience: Patience) -> None:
         async def ask() -> None:
-            asked_at, before = trio.current_time(), dict(node.children)
-            known = {name: child.is_directory for name, child in before.items()}
+            asked_at = trio.current_time()
+            known = {name: child.is_directory for name, child in node.children.items()}
             try:
-                entries = await self.questions.call(self._origin.listing, node.path, known)
+                entries = await self.requests.list(self._origin.listing, node.path, known)
             except FileNotFoundError:
                 if node.parent:
-                    self._retire(node)
+                    self._note_absence(node.parent, node.path[-1], asked_at)
                 raise
-            for name in before.keys() - entries.keys():
-                self._retire(before[name])
-            for name, entry in entries.items():
-                if entry is not None:
+            for name in known.keys() - entries.keys():
+                self._note_absence(node, name, asked_at)
+            for count, (name, entry) in enumerate(entries.items(), 1):
+                if entry is not None and node.current:
                     self._adopt(node, name, entry, asked_at)
+                if not count % _NAMES_A_TURN:
+                    await trio.lowlevel.checkpoint()
             node.listed = True
 
-        await self.questions.put(node, ask, node.listed)
-        return list(node.children.values())
+        await self.requests.run(node, node.path, ask, patience)
+
+    def _note_absence(self, parent: Node, name: bytes, asked_at: float) -> None:
+        if (node := parent.children.get(name)) and node.seen_at <= asked_at:
+            self._retire(node)
 
     def _note_interest(
         self, directory: Node, name: bytes, now: float, is_new: bool = False
@@ -158,7 +185,7 @@ class Tree:
         with contextlib.suppress(Exception):  # each lookup then asks for itself
             while directory.current:
                 asked_at, pages, interest.names = trio.current_time(), len(interest.names), set()
-                entries, is_all = await self.questions.call(
+                entries, is_all = await self.requests.list(
                     self._origin.sample, directory.path, pages, self.trust / 2
                 )
                 for name, entry in entries.items():
@@ -184,11 +211,12 @@ class Tree:
     def _adopt(self, parent: Node, name: bytes, entry: Entry, asked_at: float) -> None:
         node, path = parent.children.get(name), (*parent.path, name)
         if node is not None and node.seen_at > asked_at:
-            return  # a later question was answered first
+            return  # a later request was answered first
         if node is not None and node.entry == entry:
             node.seen_at = asked_at
             return
         key = key_of(self._origin.identity(path, entry, self._block_size))
+        self.replaced.note_key(path, key)
         if node is not None:
             same_kind = stat.S_IFMT(node.entry.mode) == stat.S_IFMT(entry.mode)
             if same_kind and (node.is_directory or node.key == key):

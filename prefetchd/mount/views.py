@@ -15,7 +15,7 @@ from ..cache import Cache, Claim
 from ..cache.views import View
 from ..ranges import Ranges, merge, total
 from ..system.source import is_under
-from .keeping import Keeping
+from .kept import KeptBlocks
 
 _HANDOVER_SECONDS = 10.0  # for the job to take the lock
 _TEND_SECONDS = 0.25
@@ -60,8 +60,8 @@ def _parsed(links: dict[str, Any]) -> dict[str, _Link]:
 class Views:
     """`system/attributes.py` describes the requests. One thread at a time does the work."""
 
-    def __init__(self, cache: Cache, keeping: Keeping, point: str) -> None:
-        self._cache, self._keeping, self._point = cache, keeping, point
+    def __init__(self, cache: Cache, kept: KeptBlocks, point: str) -> None:
+        self._cache, self._kept, self._point = cache, kept, point
         self._made: dict[str, _Made] = {}  # by directory
         self._thread = trio.CapacityLimiter(1)
         self._some = trio.Event()
@@ -154,12 +154,12 @@ class Views:
             self._link(made, dict(made.pending))
 
     def _is_kept(self, link: _Link) -> bool:
-        return all(self._keeping.keeps(part.key, part.ranges) for part in link.parts.values())
+        return all(self._kept.keeps(part.key, part.ranges) for part in link.parts.values())
 
     def _link(self, made: _Made, links: dict[str, _Link]) -> None:
         """Only what is kept, since a link would hold room that no budget has counted."""
         for name, link in links.items():
-            if self._keeping.has_keeper and not self._is_kept(link):
+            if self._kept.has_keeper and not self._is_kept(link):
                 continue
             contents = {
                 inner: (self._cache.entry(key, size, f"{link.target}/{inner}".rstrip("/")), ranges)
@@ -173,10 +173,10 @@ class Views:
             (made, name, link)
             for made in self._made.values()
             for name, link in made.linked.items()
-            if self._keeping.has_keeper and not self._is_kept(link)
+            if self._kept.has_keeper and not self._is_kept(link)
         ]
         held = {part for _, _, link in unkept for part in link.parts.values()}
-        if self._keeping.bytes + sum(total(part.ranges) for part in held) > self._cache.capacity:
+        if self._kept.bytes + sum(total(part.ranges) for part in held) > self._cache.capacity:
             for made, name, link in unkept:
                 made.view.point_again(name, self._on_the_mount(link.target))
                 made.pending[name] = made.linked.pop(name)

@@ -10,6 +10,7 @@ _SIZES = {"b": 1}
 for _power, _prefix in enumerate("kmgt", 1):
     _SIZES |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
 _DURATIONS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LARGEST_BYTES = 10**6 << 40  # which still fits the kernel's counters
 _LONGEST_SECONDS = 36500 * 86400
 
 
@@ -25,7 +26,9 @@ def parse_size(text: str) -> int:
     """Bytes. A bare number is bytes; "4M" is refused, since it could be either kind of mega."""
     number, unit = _quantity(text)
     if (unit or "b") in _SIZES:
-        return int(number * _SIZES[unit or "b"])
+        if (size := int(number * _SIZES[unit or "b"])) > _LARGEST_BYTES:
+            raise UsageError(f'"{text}" is over a million TiB; write a smaller size')
+        return size
     if unit[0] in "kmgt":
         fix = f'write "{number}{unit[0].upper()}iB" or "{number}{unit[0].upper()}B"'
     else:

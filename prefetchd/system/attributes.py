@@ -7,12 +7,23 @@ import json
 import os
 from typing import Any
 
+PREFIX = "user.prefetchd."
 # On any file or directory: a JSON object of the mount's settings and counters.
 STATS = "user.prefetchd.stats"
+# Among those. It rises with each change to this contract, since both ends must be of one release.
+PROTOCOL = 2
+# On a directory: lists it at the origin, however long that takes, and is then empty. The same
+# thread's next listing gives those names, and never ones that the mount merely remembers.
+LIST = "user.prefetchd.list"
+# On a directory, followed by `.NAME`: looks that up in the same way. It is ENOENT, or a file's KEY,
+# or else empty. Unlike a stat, it holds no lock of the kernel's that a job's listing would need.
+LOOK = "user.prefetchd.look"
 # On a file, followed by `.FIRST.COUNT`: one byte for each of those blocks, 1 if it is cached.
 # Asking counts as a use of the blocks.
-HELD = "user.prefetchd.held"
-MOST_HELD = 16384
+CACHED = "user.prefetchd.held"
+MOST_BLOCKS = 16384
+# On a file: its KEY if all of its kept blocks are cached, and else empty.
+COMPLETE = "user.prefetchd.complete"
 # The same, but each block is read and must pass its checksums.
 CHECKED = "user.prefetchd.checked"
 # On a file, followed by `.FIRST.COUNT`: fetches those blocks, if there is room, and is then empty.
@@ -20,7 +31,7 @@ CHECKED = "user.prefetchd.checked"
 FETCH = "user.prefetchd.fetch"
 # On a directory: a JSON object of its files, each with recent reads of blocks that nobody keeps,
 # as a start, a stop and a time.
-STRAYS = "user.prefetchd.strays"
+UNKEPT_READS = "user.prefetchd.unkept"
 # On a file: the name by which its blocks are kept. To keep blocks, connect to the abstract socket
 # that the statistics name as `keep_socket`. Each line sent is a JSON object of such names, each
 # with all the byte ranges to keep of that file, and is answered with an empty line.

@@ -1,55 +1,64 @@
-"""inotify, which makes commits from this node show before the next poll."""
+"""watchdog, which makes commits from this node show before the next poll."""
 
 import contextlib
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterable
+from itertools import islice
 
-from inotify_simple import INotify, flags
+from watchdog.events import (
+    DirDeletedEvent,
+    FileCreatedEvent,
+    FileDeletedEvent,
+    FileMovedEvent,
+    FileSystemEvent,
+    FileSystemEventHandler,
+)
+from watchdog.observers.api import ObservedWatch
+from watchdog.observers.inotify import InotifyObserver
+
+Watch = tuple[str, int]  # a directory, and which mounting it is on
+_MOST_WATCHES = 4  # each costs a thread
+# A manifest's final name is a link, which is only ever "created".
+_EVENTS: list[type[FileSystemEvent]] = [FileCreatedEvent, FileMovedEvent, DirDeletedEvent]
 
 
-class Hints:
-    """Calls `hint(directory)` when a watched directory gains an entry. Never depend on it."""
+class Hints(FileSystemEventHandler):
+    """Calls `hint(directory)` when a watched directory gains a commit. Never depend on it."""
 
     def __init__(self, hint: Callable[[str], None]) -> None:
         self._hint = hint
-        self._wanted: frozenset[str] = frozenset()
-        self._watches: dict[str, int] = {}
-        self._updates: queue.SimpleQueue[frozenset[str]] = queue.SimpleQueue()
-        try:
-            self._inotify = INotify()
-        except OSError:  # the user's limit is reached, so polling must do
-            return
+        self._wanted: frozenset[Watch] = frozenset()
+        self._updates: queue.SimpleQueue[frozenset[Watch]] = queue.SimpleQueue()
         # Adding a watch blocks on a hung mount, so it gets a thread that nobody waits for.
-        for work in (self._keep_watches, self._listen):
-            threading.Thread(target=work, name="hints", daemon=True).start()
+        threading.Thread(target=self._keep_watches, name="hints", daemon=True).start()
 
-    def watch(self, directories: Iterable[str]) -> None:
-        if (wanted := frozenset(directories)) != self._wanted:
+    def watch(self, directories: Iterable[Watch]) -> None:
+        """Only the first few."""
+        if (wanted := frozenset(islice(directories, _MOST_WATCHES))) != self._wanted:
             self._wanted = wanted
             self._updates.put(wanted)
 
+    def on_deleted(self, event: DirDeletedEvent | FileDeletedEvent) -> None:
+        """A table that is made anew needs a new watch."""
+        self._wanted = frozenset(own for own in self._wanted if own[0] != event.src_path)
+        self._updates.put(self._wanted)
+
+    def on_any_event(self, event: FileSystemEvent) -> None:
+        directory, name = os.path.split(os.fsdecode(event.dest_path or event.src_path))
+        if name.endswith((".manifest", ".json", "CURRENT")) and "version_hint" not in name:
+            self._hint(directory)
+
     def _keep_watches(self) -> None:
+        observer = InotifyObserver()
+        observer.start()
+        watches: dict[Watch, ObservedWatch] = {}
         while True:
-            wanted, before = self._updates.get(), self._watches
-            watches = {directory: wd for directory, wd in before.items() if directory in wanted}
-            for wd in set(before.values()) - set(watches.values()):
-                with contextlib.suppress(OSError):
-                    self._inotify.rm_watch(wd)
-            for directory in wanted - watches.keys():
-                with contextlib.suppress(OSError):
-                    # A manifest's final name is a link, which is only ever "created".
-                    gains = flags.CREATE | flags.MOVED_TO
-                    watches[directory] = self._inotify.add_watch(directory, gains)
-            self._watches = watches
-
-    def _listen(self) -> None:
-        while True:
-            hinted = {event.wd for event in self._inotify.read() if _is_commit(event.name)}
-            for directory, wd in self._watches.items() if hinted else ():
-                if wd in hinted:
-                    self._hint(directory)
-
-
-def _is_commit(name: str) -> bool:
-    return name.endswith((".manifest", ".json", "CURRENT")) and "version_hint" not in name
+            wanted = self._updates.get()
+            for key in watches.keys() - wanted:
+                with contextlib.suppress(KeyError):
+                    observer.unschedule(watches.pop(key))
+            for key in wanted - watches.keys():
+                with contextlib.suppress(OSError):  # such as the user's limit, so polling must do
+                    watches[key] = observer.schedule(self, key[0], event_filter=_EVENTS)

@@ -1,6 +1,7 @@
 """Finds tables and their versions for the core, and tells it when one may have changed."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Collection
 
 from ..core.commands import Discover, Look
@@ -13,6 +14,8 @@ from ..io.reader import Reader
 from ..model import FilePlan, Reference, Snapshot
 from .planning import want_of
 
+_COMMITS_COUNTED = 16
+
 
 def list_tables(mounts: Mounts, call: Call, command: Discover) -> Discovered:
     started = time.thread_time()
@@ -20,13 +23,20 @@ def list_tables(mounts: Mounts, call: Call, command: Discover) -> Discovered:
     return Discovered(call.id, paths, time.thread_time() - started)
 
 
-class Lookout:
+class TableMonitor:
     """Of one table. The core has it look once at a time, and the poller's thread calls `poll`."""
 
     def __init__(self, mounts: Mounts, post: Callable[[Event], None], path: str) -> None:
         self.path, self._post = path, post
         self._reader = Reader(mounts, path)
         self._watcher = TableWatcher(self._reader, path)
+        self._commits: deque[float] = deque(maxlen=_COMMITS_COUNTED)  # the times of the latest
+        self.mount_id = 0
+
+    def commit_rate(self, now: float) -> float:
+        """Commits a second, lately. Until it sees a second one, the age of the first must tell."""
+        commits = self._commits.copy()
+        return len(commits) / (abs(now - commits[0]) + 1) if commits else 0
 
     def directories(self) -> Collection[str]:
         return self._watcher.directories()
@@ -53,4 +63,7 @@ class Lookout:
         )
         committed = max(file.mtime_ns for file in (snapshot.commit, *snapshot.pointers)) / 1e9
         home = self._reader.place(snapshot.root)[1]
+        if not self._commits or committed > self._commits[-1]:
+            self._commits.append(committed)
+        self.mount_id = home.id
         return Sighting(snapshot, home.id, pointers, max(time.time() - committed, 0))

@@ -16,7 +16,7 @@ from ..core.status import stall
 from ..errors import StalledError
 from ..io.pool import Call
 from ..model import Limits, TableStatus
-from .hands import Hands
+from .dispatcher import Dispatcher
 from .messages import Crash, Query, Report, Update, answered
 
 _HEARTBEAT_SECONDS = 1.0
@@ -27,7 +27,7 @@ class Loop:
     def __init__(self, send: Callable[[Report], None]) -> None:
         self._send = send
         self.inbox: queue.SimpleQueue[Event | Query | Answer | Crash] = queue.SimpleQueue()
-        self._core, self._hands = Core(random.Random()), Hands(self.inbox.put)
+        self._core, self._dispatcher = Core(random.Random()), Dispatcher(self.inbox.put)
         self._limits = Limits()
         self._queries: dict[int, Query] = {}  # by call; negative, unlike the core's
         self._silent = Silent(frozenset(), frozenset())
@@ -61,7 +61,7 @@ class Loop:
                     events.append(message)
                 if isinstance(message, Setup):
                     self._limits = message.limits
-                    self._hands.configure(message)
+                    self._dispatcher.configure(message)
                 message = self.inbox.get_nowait()
         except queue.Empty:
             return events
@@ -73,11 +73,11 @@ class Loop:
         if beats or self._silent.calls:
             events += self._listen_for_silence(now)
         # Mounts first: a remount voids what the other events say, and any answer.
-        for command in self._core.handle([*self._hands.mount_events(), *events], now):
+        for command in self._core.handle([*self._dispatcher.mount_events(), *events], now):
             if isinstance(command, Answer | Log):
                 answers.append(command)  # these follow the statuses that they speak of
             elif not isinstance(command, Count):
-                self._hands.carry_out(command)
+                self._dispatcher.carry_out(command)
             elif command.what == "commit_to_warm":
                 self._counts.append(command)
             else:
@@ -90,7 +90,7 @@ class Loop:
 
     def _listen_for_silence(self, now: float) -> list[Event]:
         before, limit = self._silent, self._limits.stall_after
-        self._silent = self._hands.silent(now, limit)
+        self._silent = self._dispatcher.silent(now, limit)
         for call in self._silent.calls & self._queries.keys():
             query = self._queries.pop(call)
             self._send(Answer(query.id, error=stall(query.subject.path, limit)))
@@ -109,7 +109,7 @@ class Loop:
                     changed[key] = status
                     if status.state == "stalled" and not (last and last.state == "stalled"):
                         counts.append(Count(key, "error", 1, StalledError.kind))
-            self._hands.renew_hints()
+            self._dispatcher.renew_hints()
         self._counts, self._sums = [], Counter()
         self._send(Update(changed, tuple(counts)))
 
@@ -117,10 +117,10 @@ class Loop:
         def answer() -> None:
             from . import queries
 
-            ask, mounts = getattr(queries, query.name), self._hands.mounts
+            ask, mounts = getattr(queries, query.name), self._dispatcher.mounts
             for message in answered(query, partial(ask, mounts, query.subject, call)):
                 self.inbox.put(message)
 
         call = Call(-1 - query.id)
         self._queries[call.id] = query
-        self._hands.planners.submit(call, answer)
+        self._dispatcher.planners.submit(call, answer)

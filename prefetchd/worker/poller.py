@@ -1,10 +1,10 @@
-"""The thread that polls for new commits, and its understudies."""
+"""The thread that polls for new commits, and those that take over when it hangs."""
 
 import threading
 import time
 from collections.abc import Sequence
 
-from .looking import Lookout
+from .looking import TableMonitor
 
 _STUCK_SECONDS = 2.0
 _MOST_STUCK = 8
@@ -14,11 +14,11 @@ class Poller:
     """One thread polls everything, which is what makes a hundred idle tables cheap."""
 
     def __init__(self, interval: float) -> None:
-        self.lookouts: Sequence[Lookout] = ()
+        self.monitors: Sequence[TableMonitor] = ()
         self._interval = interval
         self._poked = threading.Event()
-        self._busy: dict[Lookout, float] = {}
-        self._current: Lookout | None = None
+        self._busy: dict[TableMonitor, float] = {}
+        self._current: TableMonitor | None = None
         self._finished_at = time.monotonic()
         self._start()
 
@@ -37,7 +37,7 @@ class Poller:
         # When no poll at all comes back, the tables that were not reached are hung too.
         unreached = max(min(busy.values()), self._finished_at + self._interval + _STUCK_SECONDS)
         return frozenset(
-            own.path for own in self.lookouts if now - busy.get(own, unreached) > limit
+            own.path for own in self.monitors if now - busy.get(own, unreached) > limit
         )
 
     def _start(self) -> None:
@@ -52,11 +52,11 @@ class Poller:
             self._poked.wait(max(started + self._interval - time.monotonic(), self._interval / 4))
             self._poked.clear()
             started = time.monotonic()
-            for lookout in self.lookouts:
-                if lookout not in self._busy:
-                    self._current, self._busy[lookout] = lookout, time.monotonic()
-                    lookout.poll()
-                    del self._busy[lookout]
+            for monitor in self.monitors:
+                if monitor not in self._busy:
+                    self._current, self._busy[monitor] = monitor, time.monotonic()
+                    monitor.poll()
+                    del self._busy[monitor]
                     self._finished_at = time.monotonic()
                     if self._thread is not threading.current_thread():
                         return

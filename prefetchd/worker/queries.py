@@ -114,7 +114,7 @@ def unselected(mounts: Mounts, policy: Policy, call: Call, since: float) -> list
     def reads(directory: str) -> dict[str, list[Range]]:
         with blaming(directory):
             real, mount = reader.place(directory)
-            return mount.profile.strays(real, since)
+            return mount.profile.unkept_reads(real, since)
 
     snapshot = TableWatcher(reader, policy.path, catalog=False).find(policy.selection.reference)
     return Planner(reader, policy.path, policy.selection).unselected(snapshot, reads)

@@ -97,7 +97,7 @@ class Reading:
             return Seen(None, _pieces(mount, file, want.cover, again=True))
         # Only what is there is used, since a use of the rest would fetch it outside the rate.
         if not absent and command.may_read and (use or profile.validates_on_use):
-            with mount.slots.held(call):
+            with mount.slots.taken(call):
                 profile.use(file, want.cover)
             if profile.validates_on_use:
                 absent = profile.missing(file, want.cover)
@@ -108,7 +108,7 @@ class Reading:
     ) -> Ranges | None:
         absent = mount.profile.missing(file, ranges)
         if absent is None and may_read and mount.profile.evidence:
-            with mount.slots.held(call):
+            with mount.slots.taken(call):
                 return mount.profile.probe(file, ranges)
         return absent
 
@@ -144,7 +144,7 @@ class Reading:
                 give_way(call)
 
         call.go_on()
-        with mount.slots.held(call):
+        with mount.slots.taken(call):
             mount.profile.fetch(file, piece.span, advanced, piece.again)
 
 

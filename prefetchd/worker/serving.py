@@ -43,7 +43,8 @@ def serve(make: Callable[[Callable[[Report], None]], Server]) -> NoReturn:
 
     def crashed(failure: threading.ExceptHookArgs) -> None:
         send(Crash("".join(traceback.format_exception(failure.exc_value))))
-        if failure.thread is None or failure.thread.name != "hints":
+        is_watchdogs = type(failure.thread).__module__.startswith("watchdog.")
+        if not (is_watchdogs or (failure.thread and failure.thread.name == "hints")):
             os._exit(1)  # start afresh, rather than go on without it
 
     threading.excepthook = crashed

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from prefetchd.mount.keeping import Keeping
 
 from prefetchd.cache import kept
 from prefetchd.cache.eviction import Need
@@ -17,7 +18,6 @@ from prefetchd.cache.inventory import Reason
 from prefetchd.cli import _dispatch
 from prefetchd.errors import UsageError
 from prefetchd.formats import tables_of
-from prefetchd.mount.keeping import Keeping
 from prefetchd.settings.times import format_time
 
 from ..support import mounts

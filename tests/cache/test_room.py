@@ -8,11 +8,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from prefetchd.mount.keeping import Keeping
 
 from prefetchd.cache import Cache, NoRoom, census, eviction, locks, sweep
 from prefetchd.cache.eviction import Need
 from prefetchd.errors import MountError
-from prefetchd.mount.keeping import Keeping
 
 from ..support.processes import until
 from .things import BLOCK, COST, Thing, blocks, start, taken

@@ -120,6 +120,7 @@ def test_status_and_wait_import_nothing_heavy(d):
         "google",
         "rich",
         "inotify_simple",
+        "watchdog",
         "logging",
         "dataclasses",
         "typing",

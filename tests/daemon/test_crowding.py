@@ -60,8 +60,9 @@ def test_idle_tables_take_no_threads_and_leave_no_metrics_behind(home):
         shutil.copytree(home / "0.lance", home / f"{number}.lance")
     with daemon(with_metrics(poll="1s") | {"tables.t": {"path": home / "*.lance"}}) as d:
         d.run("wait", "t")
-        assert (
-            sum(len(os.listdir(f"/proc/{pid}/task")) for pid in [d.process.pid, *d.workers()]) <= 40
+        pids = [d.process.pid, *d.workers()]
+        until(
+            lambda: sum(len(os.listdir(f"/proc/{pid}/task")) for pid in pids) <= 20, "few threads"
         )
         write(home / "7.lance")
         d.run("wait", "t")

@@ -73,6 +73,17 @@ def test_a_local_commit_is_noticed_before_the_next_poll(home):
         until(lambda: write(home / "t", count=1) and d.status()["warm_version"] > 1, "a hint")
 
 
+def test_among_many_tables_the_one_that_commits_is_watched(home):
+    write(home / "0.lance", count=1)
+    for number in range(1, 30):
+        shutil.copytree(home / "0.lance", home / f"{number}.lance", copy_function=shutil.copy)
+    busy = home / "0.lance"  # the oldest, and so not watched at first
+    with daemon({"daemon": {"poll": "1h"}, "tables.t": {"path": home / "*.lance"}}) as d:
+        d.run("wait", "t")
+        assert write(busy, count=1).version == d.wait(busy)
+        until(lambda: write(busy, count=1) and d.status(busy)["warm_version"] > 2, "a hint")
+
+
 def test_a_glob_picks_up_tables_and_one_bad_table_leaves_the_rest_alone(home):
     write(home / "a.lance")
     (home / "notes.lance").mkdir()

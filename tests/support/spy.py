@@ -5,11 +5,11 @@ import os
 import sys
 
 
-def spy_mount(origin, latency=0.0, remember_missing=0.0, **places):
+def spy_mount(origin, latency=0.0, remember_missing=0.0, subtype="spy", **places):
     from .mounts import mounted
 
     def command(at, _):
-        return [sys.executable, "-P", __file__, origin, at, latency, remember_missing]
+        return [sys.executable, "-P", __file__, origin, at, latency, remember_missing, subtype]
 
     return mounted(command, **places)
 
@@ -19,7 +19,7 @@ def spied(mount):
     return json.loads(os.getxattr(mount.path, "user.spy"))
 
 
-def _serve(origin, point, latency, remember_missing):
+def _serve(origin, point, latency, remember_missing, subtype):
     import pyfuse3
     import trio
 
@@ -84,7 +84,7 @@ def _serve(origin, point, latency, remember_missing):
         async def getxattr(self, inode, name, ctx):
             return json.dumps(seen).encode()
 
-    pyfuse3.init(Spy(), point, {"ro"})
+    pyfuse3.init(Spy(), point, {"ro", f"subtype={subtype}"})
     trio.run(pyfuse3.main)
 
 

@@ -1,6 +1,7 @@
 """The profile for a filesystem of which nothing is known. The others refine it."""
 
 import errno
+import os
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -8,7 +9,7 @@ from ...model import File, Limits, Want
 from ...ranges import Range, Ranges, align, split
 from ...system.mountinfo import MountEntry
 from ...system.source import Polling
-from ..files import REQUEST_BYTES, Advance, chunks
+from ..files import REQUEST_BYTES, Advance, chunks, fresh_signature
 
 
 class Finding(NamedTuple):
@@ -47,6 +48,13 @@ class Profile:
         self.pad = self.pad_windows * entry.read_ahead_bytes() if limits.pad is None else limits.pad
         self.step = REQUEST_BYTES if entry.is_fuse else 1 << 20
         self.stride = self.step  # the most that `fetch` brings in before it first advances
+
+    def names(self, directory: str) -> list[str]:
+        return os.listdir(directory)
+
+    def signature(self, path: str) -> object:
+        """A value that changes when `path` does."""
+        return fresh_signature(path)
 
     def cover(self, file: File, ranges: Ranges) -> Ranges:
         """What must be cached for reads of `ranges` not to wait for the store."""
@@ -133,7 +141,7 @@ class Profile:
         """Where to ask for a view, if it makes them for this user."""
         return None
 
-    def strays(self, directory: str, since: float) -> dict[str, list[Range]]:
+    def unkept_reads(self, directory: str, since: float) -> dict[str, list[Range]]:
         """Some of the reads since that time of blocks that nobody keeps, by file."""
         return {}
 

@@ -1,11 +1,13 @@
 """prefetchd's own mount, which says what it holds."""
 
 import contextlib
+import errno
 import json
 import os
 from collections.abc import Iterable
 from typing import Any
 
+from ...errors import MountError
 from ...model import File, Limits, Want
 from ...ranges import Range, Ranges, align, intersect, merge, split
 from ...settings.urls import is_url
@@ -35,19 +37,39 @@ class BuiltIn(Profile):
     def __init__(self, entry: MountEntry, limits: Limits) -> None:
         super().__init__(entry, limits)
         stats = self._stats()
+        if stats.get("protocol") != attributes.PROTOCOL:
+            problem = f"the mount at {entry.point} runs another release of prefetchd"
+            fix = "restart it and the daemon: systemctl restart 'prefetchd-mount@*' prefetchd"
+            raise MountError(f"{problem}; {fix}", entry.point)
         self.stride = self.block_size = stats["block_size"]
         self.capacity = stats["capacity"]
         self.commit_delay_seconds = 0.0
         if not limits.rate:  # which short steps keep to more evenly
             self.stride *= max(_PIECE_BYTES // self.block_size, 1)
-        self._origin, self._address = stats.get("origin", ""), stats.get("keep_socket", "")
+        self._origin, self._address = stats["origin"], stats.get("keep_socket", "")
         self._keeper: Keeper | None = None
         self._evictions_when_kept: int | None = None
+        self._replaced = stats["replaced_files"]  # when the keeper last knew each file's key
         self.advice_for_partial = f"start the mount with --keeper {os.geteuid()}"
         if os.geteuid() in stats.get("keepers", ()):
             self.advice_for_partial = "run prefetchd in the mount's network namespace"
             with contextlib.suppress(OSError):
                 self._keeper, self.keeps = Keeper(self._address), True
+
+    def names(self, directory: str) -> list[str]:
+        os.getxattr(f"{directory}/", attributes.LIST)
+        return os.listdir(directory)
+
+    def signature(self, path: str) -> object:
+        directory, name = os.path.split(path)
+        try:
+            key = os.getxattr(f"{directory}/", f"{attributes.LOOK}.{name}")
+        except OSError as error:
+            # A name too long for an attribute, or a directory that may be entered and not read.
+            if error.errno not in (errno.ERANGE, errno.EACCES, errno.ENODATA):
+                raise
+            key = b""
+        return key or super().signature(path)
 
     def keep(self, wants: Iterable[Want]) -> None:
         is_all = self._keeper and self._keeper.keep(wants)
@@ -73,8 +95,8 @@ class BuiltIn(Profile):
     def view_socket(self) -> str | None:
         return self._address if self.keeps else None
 
-    def strays(self, directory: str, since: float) -> dict[str, list[Range]]:
-        files = json.loads(os.getxattr(directory, attributes.STRAYS))
+    def unkept_reads(self, directory: str, since: float) -> dict[str, list[Range]]:
+        files = json.loads(os.getxattr(directory, attributes.UNKEPT_READS))
         late = {
             name: [(a, b) for a, b, at in reads if at >= since] for name, reads in files.items()
         }
@@ -88,19 +110,21 @@ class BuiltIn(Profile):
         advance(piece)
 
     def missing(self, file: File, ranges: Ranges) -> Ranges | None:
-        return self._absent(file, ranges, attributes.HELD, attributes.MOST_HELD)
+        if self._keeper and self._keeper.is_complete(file, ranges):
+            return ()
+        return self._absent(file, ranges, attributes.CACHED, attributes.MOST_BLOCKS)
 
     def damaged(self, file: File, ranges: Ranges) -> Ranges | None:
         most = max(_CHECKED_BYTES // self.block_size, 1)
-        return self._absent(file, ranges, attributes.CHECKED, min(most, attributes.MOST_HELD))
+        return self._absent(file, ranges, attributes.CHECKED, min(most, attributes.MOST_BLOCKS))
 
     def _absent(self, file: File, ranges: Ranges, attribute: str, most: int) -> Ranges:
         size, absent = self.block_size, []
         for start, stop in split(align(ranges, size, file.size), size * most):
             alive()
             name = self._naming(attribute, (start, stop))
-            for at, held in enumerate(os.getxattr(file.real_path, name)):
-                if not held:
+            for at, is_cached in enumerate(os.getxattr(file.real_path, name)):
+                if not is_cached:
                     absent.append((start + at * size, start + (at + 1) * size))
         return intersect(ranges, merge(absent))
 
@@ -113,9 +137,14 @@ class BuiltIn(Profile):
 
         A clear always does, since a full disk may have kept it from learning what is kept.
         """
-        stats, kept = self._stats(), self._evictions_when_kept
+        stats = self._stats()
+        if self._keeper and stats["replaced_files"] != self._replaced:
+            if not self._keeper.keep_again():  # before the new sign has them fetched again
+                self._evictions_when_kept = None
+            self._replaced = stats["replaced_files"]
+        kept = self._evictions_when_kept
         lost = (stats["evictions"] if kept is None else kept) + stats["damaged_blocks"]
-        return lost, stats.get("clear_mark")
+        return lost, stats["clear_mark"], stats["replaced_files"]
 
     def _is_over_uncached_rclone(self) -> bool:
         under = current_mount(self.entry.source) if self.entry.source[:1] == "/" else None
@@ -131,13 +160,13 @@ class BuiltIn(Profile):
         if stats["write_errors"]:
             message = f"{stats['write_errors']} blocks could not be written to its cache"
             found.append(Finding("warning", message, "free or repair the cache's disk"))
-        if stats.get("disk_low"):
+        if stats["disk_low"]:
             message = "its cache takes no new blocks, since its disk is nearly full"
             found.append(Finding("warning", message, "free a tenth of that disk, or 10 GiB"))
         if not self.keeps:
             message = "this user's daemon could not have it keep blocks"
             found.append(Finding("note", message, self.advice_for_partial))
-        if fault := stats.get("last_fault"):
+        if fault := stats["last_fault"]:
             found.append(Finding("note", f"its last fault at the store: {fault}"))
         if self._is_over_uncached_rclone():
             message = "its origin is rclone without a cache, which fetches several times each block"

@@ -178,7 +178,9 @@ class _Worker:
 
         def reads(directory: str) -> dict[str, list[Range]]:
             with contextlib.suppress(OSError):
-                found = json.loads(os.getxattr(source.for_lance(directory), attributes.STRAYS))
+                found = json.loads(
+                    os.getxattr(source.for_lance(directory), attributes.UNKEPT_READS)
+                )
                 return {name: [(a, b) for a, b, _ in own] for name, own in found.items()}
             return {}
 

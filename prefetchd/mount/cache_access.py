@@ -17,7 +17,7 @@ _DISK_THREADS = 32
 _THREAD_SECONDS = 0.0005
 
 
-class Stored:
+class CacheAccess:
     def __init__(self, cache: Cache, origin: Origin) -> None:
         self._cache, self._origin = cache, origin
         self._disk = trio.CapacityLimiter(_DISK_THREADS)  # so that hits never queue behind misses
@@ -70,15 +70,19 @@ class Stored:
     def has(self, node: Node, number: int) -> bool:
         return bool(self.entry(node).present([number]))
 
-    async def held(self, node: Node, numbers: range, trusting: bool = True) -> set[int]:
+    async def cached(self, node: Node, numbers: range, trusting: bool = True) -> set[int]:
         """Counts as a warmer's use. Unless `trusting`, each block must pass its checksums."""
         entry = self.entry(node)
         own = list(range(numbers.start, min(numbers.stop, entry.shape.count)))
-        if not own or not node.is_file:
+        if not own:
             return set()
         return await trio.to_thread.run_sync(
-            entry.held, own, Need.WARMER, False, trusting, limiter=self._disk
+            entry.cached, own, Need.WARMER, False, trusting, limiter=self._disk
         )
+
+    async def has_all_kept(self, node: Node) -> bool:
+        entry, ranges = self.entry(node), self._cache.space.kept.ranges(node.key)
+        return await trio.to_thread.run_sync(entry.has_all, ranges, limiter=self._disk)
 
     def has_evident_room(self, node: Node, number: int, need: Need) -> bool:
         with contextlib.suppress(OSError):

@@ -22,7 +22,7 @@ def _is_shown(node: Node, directory: Node) -> bool:
     return inner.parent is directory and len(set(rights)) == 1
 
 
-class Strays:
+class UnkeptReads:
     def __init__(self, cache: Cache) -> None:
         self._space, self._block_size = cache.space, cache.block_size
         self._reads: OrderedDict[Block, tuple[Node, int, int, float]] = OrderedDict()

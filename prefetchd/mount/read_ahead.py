@@ -14,7 +14,7 @@ _MOST_OF_A_FILE = 64
 _MOST_FETCHED = 64
 
 
-class Refusals:
+class RefusedReadAhead:
     def __init__(self) -> None:
         self._spans: OrderedDict[int, deque[Range]] = OrderedDict()  # by inode
         self._fetched: deque[tuple[int, int, memoryview]] = deque(maxlen=_MOST_FETCHED)

@@ -1,5 +1,6 @@
-"""Hands each of the core's commands to a thread. Nothing here blocks, and each call ends."""
+"""Dispatcher each of the core's commands to a thread. Nothing here blocks, and each call ends."""
 
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,7 +16,7 @@ from ..io.mounts import Mount, Mounts
 from ..io.pool import Call, Cancelled, Pool
 from ..model import Selection, Want
 from ..settings.units import format_size
-from .looking import Lookout, list_tables
+from .looking import TableMonitor, list_tables
 from .messages import Crash
 from .planning import PlanMaker
 from .poller import Poller
@@ -38,7 +39,7 @@ def _facts(mount: Mount) -> Mounted:
     return Mounted(mount.id, *limits, profile.blindness(), *habits)
 
 
-class Hands:
+class Dispatcher:
     def __init__(self, post: Callable[[Event | Crash], None]) -> None:
         self._post = post
         self.mounts = Mounts()
@@ -48,11 +49,11 @@ class Hands:
         self._checkers = Pool("checker", 6, spare=12)
         self.planners = Pool("planner", MOST_PLANS)
         self._calls: dict[int, Call] = {}
-        self._lookouts: dict[str, Lookout] = {}
+        self._monitors: dict[str, TableMonitor] = {}
         self._makers: dict[tuple[str, Selection], PlanMaker] = {}
         self._poller: Poller | None = None
         self._hints: Hints | None = None
-        self._hinted: Mapping[str, list[str]] = {}  # the tables that each directory is of
+        self._hinted: Mapping[str, list[TableMonitor]] = {}  # by directory
 
     def configure(self, setup: Setup) -> None:
         self._reading.setup = setup
@@ -80,13 +81,15 @@ class Hands:
         return Silent(calls, self._poller.silent(now, limit) if self._poller else frozenset())
 
     def renew_hints(self) -> None:
+        """For the tables that commit most."""
         if self._hints:
-            hinted: dict[str, list[str]] = {}
-            for path, lookout in self._lookouts.items():
-                for directory in lookout.directories():
-                    hinted.setdefault(directory, []).append(path)
+            hinted: dict[str, list[TableMonitor]] = {}
+            now = time.time()
+            for monitor in sorted(self._monitors.values(), key=lambda own: -own.commit_rate(now)):
+                for directory in monitor.directories():
+                    hinted.setdefault(directory, []).append(monitor)
             self._hinted = hinted
-            self._hints.watch(hinted)
+            self._hints.watch((directory, own[0].mount_id) for directory, own in hinted.items())
 
     def carry_out(self, command: commands.Order) -> None:
         match command:
@@ -110,7 +113,7 @@ class Hands:
                 if call := self._calls.get(command.call):
                     call.cancel()
             case commands.Look():
-                self._start(self._lookers, self._lookouts[command.path].look, command)
+                self._start(self._lookers, self._monitors[command.path].look, command)
             case commands.Discover():
                 self._start(self._lookers, partial(list_tables, self.mounts), command)
             case commands.MakePlan():
@@ -141,15 +144,17 @@ class Hands:
         pool.submit(call, run)
 
     def _watch(self, tables: Mapping[str, frozenset[Selection]]) -> None:
-        known = self._lookouts
-        self._lookouts = {p: known.get(p) or Lookout(self.mounts, self._post, p) for p in tables}
+        known = self._monitors
+        self._monitors = {
+            p: known.get(p) or TableMonitor(self.mounts, self._post, p) for p in tables
+        }
         self._makers = {k: own for k, own in self._makers.items() if k[1] in tables.get(k[0], ())}
         if self._poller:
-            self._poller.lookouts = list(self._lookouts.values())
+            self._poller.monitors = list(self._monitors.values())
 
     def _hint(self, directory: str) -> None:
-        for path in self._hinted.get(directory, ()):
-            self._post(Changed(path))
+        for monitor in self._hinted.get(directory, ()):
+            self._post(Changed(monitor.path))
 
     def _mount_of(self, want: Want) -> Mount:
         if (mounted := self._mounted.get(want.cache)) is None:

@@ -13,21 +13,21 @@ from ..cache.kept import KeptWriter
 from ..ranges import Ranges, align
 from ..system import attributes
 from ..system.peers import peer_of
-from .keeping import Keeper, Keeping
+from .kept import Keeper, KeptBlocks
 from .views import Views
 
 
-class Keepers:
+class KeepSocket:
     def __init__(
         self,
-        keeping: Keeping,
+        kept: KeptBlocks,
         listed: KeptWriter,
         users: Collection[int],
         grace: float,
         views: Views,
     ) -> None:
         """A keeper's blocks stay for `grace` seconds after it has gone."""
-        self._keeping, self._block_size, self._grace = keeping, keeping.block_size, grace
+        self._kept, self._block_size, self._grace = kept, kept.block_size, grace
         self._listed, self._publishing = listed, trio.Lock()
         self.users = sorted({0, os.geteuid(), *users})
         self.name = f"prefetchd-mount/{os.urandom(16).hex()}"
@@ -45,7 +45,7 @@ class Keepers:
     async def _attend(self, stream: trio.SocketStream) -> None:
         if peer_of(stream).uid not in self.users:
             return
-        keeper = self._keeping.join()
+        keeper = self._kept.join()
         with contextlib.suppress(
             trio.BrokenResourceError,
             ValueError,
@@ -56,15 +56,15 @@ class Keepers:
         ):
             await self._converse(stream, keeper)
         await stream.aclose()
-        self._keeping.mark_away(keeper)
+        self._kept.mark_away(keeper)
         await trio.sleep(self._grace if keeper.files else 0)
-        self._keeping.leave(keeper)
+        self._kept.leave(keeper)
         await self.publish()
 
     async def publish(self) -> None:
         """Tells `cache clear` what is kept."""
         async with self._publishing:
-            changes = self._keeping.take_changes()
+            changes = self._kept.take_changes()
             try:
                 await trio.to_thread.run_sync(self._listed.write, changes)
             except (RuntimeError, MemoryError):  # no thread to be had just now
@@ -92,4 +92,4 @@ class Keepers:
             whole = [(int(start), int(stop)) for start, stop in spans]
             end = max((stop for _, stop in whole), default=0)
             files[bytes.fromhex(key)] = align(whole, self._block_size, end)
-        self._keeping.change(keeper, files)
+        self._kept.change(keeper, files)

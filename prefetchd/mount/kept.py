@@ -15,7 +15,7 @@ class Keeper:
         self.is_away = False  # it has gone, and may be back after a restart
 
 
-class Keeping(Kept):
+class KeptBlocks(Kept):
     """Only the event loop changes it. Any thread may ask."""
 
     def __init__(self, block_size: int) -> None:
@@ -69,6 +69,9 @@ class Keeping(Kept):
     @property
     def has_keeper(self) -> bool:
         return any(not own.is_away for own in self._keepers)
+
+    def ranges(self, key: Key) -> Ranges:
+        return self._present.get(key, ())
 
     def keeps(self, key: Key, ranges: Ranges) -> bool:
         return not subtract(ranges, self._present.get(key, ()))
