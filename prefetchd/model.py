@@ -1,5 +1,6 @@
 """The values that the parts of prefetchd hand each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -122,6 +123,16 @@ class FilePlan(NamedTuple):
     @property
     def size(self) -> int:
         return self.file.size
+
+
+class Overhead(NamedTuple):
+    """What a cache's disk takes beyond the bytes of its blocks."""
+
+    budget: str  # the one that stands for that disk
+    of: Callable[[Ranges], int]  # some whole blocks of one file
+
+
+NO_OVERHEAD = Overhead("", lambda _: 0)
 
 
 class Want(NamedTuple):

@@ -42,8 +42,11 @@ def admit(bids: Sequence[Bid], caches: Iterable[Cache]) -> list[Verdict]:
     Within a level, whole plans go first. Those that are cut then get their narrow steps, and only
     after that their wide ones.
     """
-    wanted = Counter({cache: cache.wanted_bytes for cache in caches})
-    wanted += sum((Counter(dict([bid.reserve])) for bid in bids if bid.reserve), Counter())
+    wanted = _Costs()
+    for cache in (cache for cache in caches if cache.wanted_bytes):
+        wanted.add(cache, cache.wanted_bytes, cache.overhead_bytes)
+    for cache, size in (bid.reserve for bid in bids if bid.reserve):
+        wanted.add_reserve(cache, size)
     jobs = [bid for bid in bids if bid.job_budget is not None]
     most = sum(
         sum(files.cache_bytes for files in {*b.plan, *b.previous, *b.fallback})
@@ -103,6 +106,20 @@ def _take_steps(room: "_Room", bid: Bid, taken: int, most: int) -> int:
     return taken
 
 
+class _Costs:
+    def __init__(self) -> None:
+        self.total = 0
+        self.by_budget: Counter[tuple[str, int]] = Counter()
+
+    def add(self, cache: Cache, size: int, overhead: int) -> None:
+        self.total += size
+        for budget in cache.facts.budgets:
+            self.by_budget[budget] += size + overhead * (budget[0] == cache.facts.overhead.budget)
+
+    def add_reserve(self, cache: Cache, size: int) -> None:
+        self.add(cache, size, cache.facts.overhead.of(((0, size),)))
+
+
 class _Room:
     """Bytes in use, with whatever several plans share counted once."""
 
@@ -112,30 +129,24 @@ class _Room:
         self._items: set[PlanItem] = set()
         self._ranges: dict[FileRecord, Ranges] = {}
 
-    def lack(self, costs: Counter[Cache], job_budget: int | None) -> tuple[int, int]:
+    def lack(self, costs: _Costs, job_budget: int | None) -> tuple[int, int]:
         """By how much `costs` would exceed a budget at worst, and that budget."""
         used = self._with(costs)
-        budgets = (budget for cache in costs for budget in cache.facts.budgets)
-        lacks = [(used[name] - size, size) for name, size in budgets]
-        lacks += (
-            []
-            if job_budget is None
-            else [(self._used_by_jobs + costs.total() - job_budget, job_budget)]
-        )
+        lacks = [(used[name] - size, size) for name, size in costs.by_budget]
+        if job_budget is not None:
+            lacks.append((self._used_by_jobs + costs.total - job_budget, job_budget))
         return max((lack for lack in lacks if lack[0] > 0), default=(0, 0))
 
     def take(self, items: Iterable[PlanItem], job_budget: int | None) -> tuple[int, int]:
         """Adds them all if they fit. Returns the lack."""
         new = set(items) - self._items
         grown: dict[FileRecord, Ranges] = {}
-        costs: Counter[Cache] = Counter()
+        costs = _Costs()
         for item in new:
-            if before := grown.get(item.record) or self._ranges.get(item.record):
-                grown[item.record] = after = merge([*before, *item.want.footprint])
-                costs[item.cache] += total(after) - total(before)
-            else:
-                grown[item.record] = item.want.footprint
-                costs[item.cache] += item.cache_bytes
+            before = grown.get(item.record) or self._ranges.get(item.record, ())
+            after = merge([*before, *item.want.footprint]) if before else item.want.footprint
+            grown[item.record], overhead = after, item.cache.facts.overhead.of
+            costs.add(item.cache, total(after) - total(before), overhead(after) - overhead(before))
         if not (lack := self.lack(costs, job_budget))[0]:
             self._spend(costs, job_budget)
             self._items |= new
@@ -143,18 +154,17 @@ class _Room:
         return lack
 
     def reserve(self, cache: Cache, size: int, job_budget: int | None) -> bool:
-        costs = Counter({cache: size})
+        (costs := _Costs()).add_reserve(cache, size)
         if fits := not self.lack(costs, job_budget)[0]:
             self._spend(costs, job_budget)
         return fits
 
-    def _spend(self, costs: Counter[Cache], job_budget: int | None) -> None:
+    def _spend(self, costs: _Costs, job_budget: int | None) -> None:
         self._used = self._with(costs)
-        self._used_by_jobs += 0 if job_budget is None else costs.total()
+        self._used_by_jobs += 0 if job_budget is None else costs.total
 
-    def _with(self, costs: Counter[Cache]) -> Counter[str]:
+    def _with(self, costs: _Costs) -> Counter[str]:
         used = self._used.copy()
-        for cache, cost in costs.items():
-            for name, _ in cache.facts.budgets:
-                used[name] += cost
+        for (name, _), cost in costs.by_budget.items():
+            used[name] += cost
         return used

@@ -55,6 +55,8 @@ def _check_cache(cache: Cache, live: Collection[FileSet]) -> None:
             assert item.stage == item.due_stage, "an item is in the wrong stage"
     wanted = sum(record.wanted_bytes for record in cache.records.values())
     assert cache.wanted_bytes == wanted, "a cache's wanted bytes are wrong"
+    overhead = sum(record.overhead_bytes for record in cache.records.values())
+    assert cache.overhead_bytes == overhead, "a cache's overhead is wrong"
 
 
 def _check_file_set(files: FileSet) -> None:

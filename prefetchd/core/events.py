@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import PrefetchError
-from ..model import Piece, Reference, Snapshot, Want
+from ..model import NO_OVERHEAD, Overhead, Piece, Reference, Snapshot, Want
 from ..ranges import Range, Ranges
 from .requests import Forget, Setup, Wait
 
@@ -22,6 +22,7 @@ class Mounted(NamedTuple):
     warning: str | None = None
     keeps: bool = False  # it can be told which blocks not to evict
     advice: str | None = None  # what helps a partial table, if it cannot
+    overhead: Overhead = NO_OVERHEAD
 
 
 class Unmounted(NamedTuple):

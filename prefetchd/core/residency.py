@@ -28,6 +28,7 @@ class Cache:
     facts: Mounted
     records: dict[tuple[str, int, int], FileRecord] = field(default_factory=dict)
     wanted_bytes: int = 0  # what all records together would take up
+    overhead_bytes: int = 0  # and its disk beyond that
     evicted: int = 0  # the stamp of the last sign of eviction; older evidence has expired
     is_being_told: bool = False  # a `Keep` is under way
     keep_failure: Failure | None = None  # of the last `Keep`
@@ -54,6 +55,7 @@ class FileRecord:
     read: Ranges = ()  # came through this mounting, and is not known to be lost
     items: list[PlanItem] = field(default_factory=list)
     wanted_bytes: int = 0
+    overhead_bytes: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -276,6 +278,8 @@ def _item(want: Want, cache: Cache, stamp: int) -> PlanItem:
 
 
 def _weigh(record: FileRecord, cache: Cache) -> None:
-    before = record.wanted_bytes
-    record.wanted_bytes = total(merge(s for item in record.items for s in item.want.footprint))
-    cache.wanted_bytes += record.wanted_bytes - before
+    footprint = merge(span for item in record.items for span in item.want.footprint)
+    size, overhead = total(footprint), cache.facts.overhead.of(footprint)
+    cache.wanted_bytes += size - record.wanted_bytes
+    cache.overhead_bytes += overhead - record.overhead_bytes
+    record.wanted_bytes, record.overhead_bytes = size, overhead

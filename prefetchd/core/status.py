@@ -121,8 +121,11 @@ def over_budget(demand: Demand, version: Version) -> OverBudgetError:
     )
     need = "needs" if version.plan.is_planned else "needs at least"
     budget = "the budget, or the job_budget," if demand.policy.is_job else "the budget"
+    caches = (cache for files in version.planned_sets for cache in files.caches)
+    has_small_blocks = any(cache.overhead_bytes > cache.wanted_bytes // 20 for cache in caches)
+    records = " and the records of its many small blocks" * has_small_blocks
     return OverBudgetError(
-        f"{path} {need} {format_size(size)} of cache, which is "
+        f"{path} {need} {format_size(size)} of cache{records}, which is "
         f"{format_size(demand.verdict.lack)} more than the budget of "
         f"{format_size(demand.verdict.budget)} has room for; raise {budget} or select less{part}",
         path,

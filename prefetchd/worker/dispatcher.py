@@ -14,7 +14,7 @@ from ..errors import MountError, PrefetchError
 from ..formats import load_planner
 from ..io.mounts import Mount, Mounts
 from ..io.pool import Call, Cancelled, Pool
-from ..model import Selection, Want
+from ..model import Overhead, Selection, Want
 from ..settings.units import format_size
 from .looking import TableMonitor, list_tables
 from .messages import Crash
@@ -34,9 +34,19 @@ def _facts(mount: Mount) -> Mounted:
     if given is not None and size is not None and given > size:
         what = f"the cache of {mount.entry.point} can keep only {format_size(size)}"
         warning = f"{what}, so that is its budget, and not {format_size(given)}"
-    limits = mount.slots.count, mount.limits.rate, mount.budgets(), profile.lag_seconds
-    habits = profile.sweeps, warning, profile.keeps, profile.advice_for_partial
-    return Mounted(mount.id, *limits, profile.blindness(), *habits)
+    return Mounted(
+        cache=mount.id,
+        concurrency=mount.slots.count,
+        rate=mount.limits.rate,
+        budgets=mount.budgets(),
+        lag_seconds=profile.lag_seconds,
+        blind=profile.blindness(),
+        sweeps=profile.sweeps,
+        warning=warning,
+        keeps=profile.keeps,
+        advice=profile.advice_for_partial,
+        overhead=Overhead(mount.entry.device, profile.overhead),
+    )
 
 
 class Dispatcher:

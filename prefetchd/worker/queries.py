@@ -10,7 +10,7 @@ from ..io.mounts import Mounts
 from ..io.pool import Call
 from ..io.reader import Reader
 from ..model import FilePlan, Limits, Plan, Policy, User
-from ..ranges import Range, align, total
+from ..ranges import Range, Ranges, align, total
 from ..settings.urls import is_url
 from ..system.source import Source
 from .messages import Opened
@@ -54,14 +54,17 @@ def plan(mounts: Mounts, policy: Policy, call: Call) -> list[Plan]:
 
 
 def _on_its_mount(reader: Reader, plan: Plan) -> Plan:
-    sizes: list[int] = []
+    footprints: list[Ranges] = []
 
     def measure(own: FilePlan) -> None:
-        sizes.append(total(want_of(reader.mount_of(own.file.real_path), own).footprint))
+        footprints.append(want_of(reader.mount_of(own.file.real_path), own).footprint)
 
     reader.each(measure, plan.files, lambda own: own.file.real_path)
-    budgets = (size for _, size in reader.place(plan.table)[1].budgets())
-    return replace(plan, cache_bytes=sum(sizes), budget_bytes=min(budgets, default=None))
+    home = reader.place(plan.table)[1]
+    overheads = {home.entry.device: sum(map(home.profile.overhead, footprints))}
+    budgets = (max(size - overheads.get(name, 0), 0) for name, size in home.budgets())
+    size = sum(map(total, footprints))
+    return replace(plan, cache_bytes=size, budget_bytes=min(budgets, default=None))
 
 
 def _if_mounted(mounts: Mounts, plan: Plan) -> Plan:

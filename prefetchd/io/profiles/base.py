@@ -64,6 +64,10 @@ class Profile:
         """What the cache holds once `cover` is fetched."""
         return cover
 
+    def overhead(self, footprint: Ranges) -> int:
+        """What that takes of `capacity` beyond its own size."""
+        return 0
+
     def pieces(self, file: File, ranges: Ranges) -> Iterable[Range]:
         """The fetches that bring in `ranges`. Iterating the result does not block."""
         return split(ranges, max(self.block_size, 8 << 20))

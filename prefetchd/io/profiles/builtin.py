@@ -7,9 +7,10 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from ...cache.layout import ranges_cost
 from ...errors import MountError
 from ...model import File, Limits, Want
-from ...ranges import Range, Ranges, align, intersect, merge, split
+from ...ranges import Range, Ranges, align, intersect, merge, split, total
 from ...settings.urls import is_url
 from ...system import attributes
 from ...system.mountinfo import MountEntry, current_mount
@@ -101,6 +102,9 @@ class BuiltIn(Profile):
             name: [(a, b) for a, b, at in reads if at >= since] for name, reads in files.items()
         }
         return {name: reads for name, reads in late.items() if reads}
+
+    def overhead(self, footprint: Ranges) -> int:
+        return ranges_cost(footprint, self.block_size) - total(footprint)
 
     def pieces(self, file: File, ranges: Ranges) -> Iterable[Range]:
         return split(align(ranges, self.block_size, file.size), self.stride)
