@@ -102,7 +102,7 @@ class Requests:
             if hold_id is not None:
                 self._add(self._new_holds(request, hold_id, caller, statuses))
 
-        is_held = bool(hold_id) or subject.settled is not None  # so that it ranks as a job's
+        is_held = bool(hold_id) or targets[0].policy.is_job  # so that it ranks as a job's
         return self._listing(await fleet.wait(targets, version, is_held, progress, finish))
 
     async def _hold(self, request: Json, caller: Caller, subject: Subject) -> Json:
@@ -128,6 +128,7 @@ class Requests:
         tables = [warm._replace(name=target.policy.name) for target in subject.targets]
         holds = self._new_holds({}, required(request, "id", str), caller, tables)
         result = {"path": path, "selection": options_of(policy.selection), "is_own": policy.is_job}
+        result["covered_by"] = "" if policy.is_job else policy.name
         result["may_view"] = fleet.is_built_in(path or "")
         try:
             with self._holds.living(holds, fleet.config.daemon):

@@ -2,25 +2,27 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..control.server import Caller
 from ..core.requests import Pin, Settled
-from ..errors import UsageError
+from ..errors import ColumnError, NotYetError, UsageError, VersionGoneError
 from ..model import Policy, Selection
+from .covering import columns_cover, options_cover
 from .fields import Json, optional, required
 from .fleet import Fleet, Target
 from .jobs import chosen_selection, job_policy
 
 _LONGEST_NAME = 4096
+_FALLING_SHORT = ("over_budget", "partial", "failed")
 
 
 class Subject(NamedTuple):
     targets: Sequence[Target]
     version: int | None
-    settled: Settled | None = None  # always, for a job's own selection
+    settled: Settled | None = None  # always, for a run or a selection that was given
 
 
 def named(request: Json) -> tuple[str, str]:
@@ -36,6 +38,40 @@ def only_table(targets: Sequence[Target]) -> str:
     if policy.is_glob and not path:
         raise UsageError(f'"{policy.name}" is a glob; name one table by its path')
     return path or policy.path
+
+
+def _candidates(fleet: Fleet, name: str, path: str, covered_by: str | None) -> list[Target]:
+    """The policies that may cover a selection, the best first.
+
+    A run names the one that it was given, or "" for none, so that all its requests mean the same.
+    """
+    targets = [Target(policy, own or policy.path) for policy, own in fleet.find("", path)]
+    if covered_by is not None:
+        return [target for target in targets if target.policy.name == covered_by]
+    targets.sort(key=lambda target: target.policy.name != name)
+    short = [target for target in targets if fleet.statuses([target])[0].state in _FALLING_SHORT]
+    sound = [target for target in targets if target not in short]
+    return sound if fleet.takes_jobs(path) else [*sound, *short]
+
+
+async def _covered(
+    candidates: Sequence[Target], job: Selection, settle: Callable[[Policy], Awaitable[Settled]]
+) -> Subject | None:
+    asked = None
+    for policy, path in candidates:
+        assert path is not None
+        if not options_cover(own := policy.selection, job):
+            continue
+        asked = asked or await settle(replace(policy, path=path, selection=job))
+        if own.version is None and own.tag is None:
+            own = replace(own, version=asked.version)
+        # The job's version may be older than the policy's columns or its branch.
+        with contextlib.suppress(ColumnError, NotYetError, VersionGoneError):
+            held = await settle(replace(policy, path=path, selection=own))
+            if columns_cover(own, held, job, asked):
+                settled = asked._replace(columns=held.columns)
+                return Subject([Target(policy, path)], asked.version, settled)
+    return None
 
 
 @contextlib.asynccontextmanager
@@ -71,6 +107,11 @@ async def subject_of(
         raise fleet.unknown(name)
     selection = chosen_selection(chosen | ({"partial": True} if for_a_run else {}), base)
     path = "/" + os.path.normpath(path).lstrip("/")
+    if chosen:
+        candidates = _candidates(fleet, name, path, optional(request, "covered_by", str))
+        if covered := await _covered(candidates, replace(selection, user=caller.user), settle):
+            yield covered
+            return
     if optional(request, "for_view", bool) and fleet.is_built_in(path):
         selection = replace(selection, for_view=True)
     with fleet.serving(asked := job_policy(path, selection, caller.user)):

@@ -128,8 +128,12 @@ class ByDaemon:
         self.settled = Settled(**{key: reply[key] for key in Settled._fields if key in reply})
         self.subject = pinned(reply["path"], parse_selection(reply["selection"]), self.settled)
         self._request["version"] = self.settled.version
-        if reply["is_own"]:  # so that a restart finds the very same
+        # So that each further request, also after a restart, finds the very same.
+        self._request["covered_by"] = reply.get("covered_by")
+        if reply["is_own"]:
             self._request |= client.naming(reply["path"]) | {"selection": reply["selection"]}
+        elif self._request["selection"]:
+            self._request["selection"]["partial"] = True
         helper.start_counting(self.subject.path, ask.seconds_left())
 
     def open(self, progress: Progress) -> Opened:
@@ -141,7 +145,7 @@ class ByDaemon:
                 return opened
         elif opened:
             warnings = opened.warnings
-        if self._may_view and self._request["selection"]:
+        if self._may_view and not self._request["covered_by"]:
             # A plan for a view counts on its manifest, which keeps Lance away from the store.
             self._request["for_view"] = False
             with contextlib.suppress(PrefetchError):
