@@ -1,31 +1,33 @@
 """The order in which a plan that may not fit is admitted: most requests saved for the size first.
 
 A shuffled row costs a request for each column, however narrow. So metadata comes first, then narrow
-columns, and then whole fragments of the rest. A step's place depends only on its own fragment, and
-older fragments come first, so that a commit or a new budget moves as little as it can.
+columns, and then the rest, a fragment after another. Older fragments come first, and no step
+depends on a newer one, so that a commit or a new budget moves as little as it can.
 """
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from ..model import File, FilePlan, Steps
-from ..ranges import Range, merge, split, subtract, total
+from ..ranges import Range, merge, subtract, total
 from .parts import Part, merged_files
 
 NARROW = (64, 512, 4096)  # bytes a row, for each class of narrow columns
 _METADATA, _WIDE = 0, len(NARROW) + 1
-_LARGEST_STEP = 1 << 30  # or a table of one huge fragment would get nothing
-_SLICE = 256 << 20
+_LEAST_SLICE = 1 << 20
+_SHARE = 8  # of the bytes before it, a larger step has an eighth at most
 
 
 def steps_of(opening: Part, fragments: Iterable[tuple[int, Sequence[Part]]]) -> Steps:
     """Each fragment is given as its number of rows, or 0 if that is unknown, and its parts."""
-    classes: list[list[tuple[FilePlan, ...]]] = [[opening.files], *([] for _ in range(_WIDE))]
+    classes = [_Class() for _ in range(_WIDE + 1)]
+    classes[_METADATA].steps.append(opening.files)
     for rows, parts in fragments:
         for class_, plans in _classed(rows, parts).items():
-            classes[class_] += _sliced(merged_files([Part(tuple(plans))]))
-    return Steps(tuple(step for own in classes for step in own), sum(map(len, classes[:_WIDE])))
+            classes[class_].add(plans)
+    narrow = sum(len(own.steps) for own in classes[:_WIDE])
+    return Steps(tuple(step for own in classes for step in own.steps), narrow)
 
 
 def _classed(rows: int, parts: Sequence[Part]) -> dict[int, list[FilePlan]]:
@@ -49,16 +51,35 @@ def _classed(rows: int, parts: Sequence[Part]) -> dict[int, list[FilePlan]]:
     return found
 
 
-def _sliced(plans: tuple[FilePlan, ...]) -> Iterator[tuple[FilePlan, ...]]:
-    if sum(total(plan.ranges) for plan in plans) <= _LARGEST_STEP:
-        yield plans
-        return
-    step, size = [], 0
-    for plan in plans:
-        for span in split(plan.ranges, _SLICE):
-            step.append(FilePlan(plan.file, (span,)))
-            if (size := size + span[1] - span[0]) >= _SLICE:
-                yield merged_files([Part(tuple(step))])
-                step, size = [], 0
-    if step:
-        yield merged_files([Part(tuple(step))])
+class _Class:
+    """The steps of one class. Each is small beside all that comes before it.
+
+    So any budget is nearly filled, though none is known here, and the number of slices grows only
+    with the logarithm of the table's size.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[FilePlan, ...]] = []
+        self._size = 0
+
+    @property
+    def _limit(self) -> int:
+        """A power of two, so that slices end where a cache's blocks do."""
+        return 1 << max(self._size // _SHARE, _LEAST_SLICE).bit_length() - 1
+
+    def add(self, plans: Sequence[FilePlan]) -> None:
+        whole = merged_files([Part(tuple(plans))])
+        if (size := sum(total(plan.ranges) for plan in whole)) <= self._limit:
+            self.steps.append(whole)
+            self._size += size
+            return
+        step, size = list[FilePlan](), 0
+        for file, (start, stop) in ((plan.file, span) for plan in whole for span in plan.ranges):
+            while start < stop:
+                end = min(start - start % (limit := self._limit) + limit, stop)
+                if size + end - start > limit:
+                    self.add(step)
+                    step, size = [], 0
+                step.append(FilePlan(file, ((start, end),)))
+                start, size = end, size + end - start
+        self.add(step)

@@ -1,5 +1,7 @@
 """The steps of a partial plan."""
 
+import pytest
+
 from prefetchd.model import File, FilePlan
 from prefetchd.plan.parts import Part, merged_files
 from prefetchd.plan.steps import steps_of
@@ -24,7 +26,17 @@ def test_the_narrow_steps_are_the_narrow_columns_and_each_other_is_a_fragment(tm
     ]
 
 
-def test_a_huge_fragment_is_cut_into_slices():
-    whole = FilePlan.whole(File("f", 5 << 30, 0, "f"))
-    steps = steps_of(Part(), [(1000, [Part((whole,))])]).files
-    assert len(steps) == 21 and together(steps) == {"f": whole.ranges}
+@pytest.mark.parametrize(("count", "size"), [(1, 281 << 20), (1, 30 << 40), (3000, 10**10 + 1)])
+def test_any_budget_is_nearly_filled_by_few_steps(count, size):
+    files = [FilePlan.whole(File(str(at), size, 0, str(at))) for at in range(count)]
+    steps = steps_of(Part(), [(1000, [Part((whole,))]) for whole in files]).files
+    assert len(steps) < count + 250
+    assert together(steps) == {whole.path: whole.ranges for whole in files}
+    before = 0
+    for step in steps:
+        own = sum(total(plan.ranges) for plan in step)
+        assert own <= max(before / 8, 1 << 20)
+        before += own
+    assert before == count * size
+    fewer = steps_of(Part(), [(1000, [Part((whole,))]) for whole in files[: count // 2]]).files
+    assert steps[: len(fewer)] == fewer

@@ -18,8 +18,8 @@ from ...ranges import Ranges, intersect, subtract, total
 from .guess import guess
 
 _PLAN_PATIENCE_SECONDS = 0.5
-# Of a column that is larger than the cache, so much is worth the detour through the mount.
-_WORTH_A_MOUNT = 128 << 20
+# A column of which only slices fit is worth the mount's detour if they are an eighth of the room.
+_WORTH_A_MOUNT = 8
 
 
 def _holds(blocks: Mapping[str, Ranges], plans: Iterable[FilePlan]) -> bool:
@@ -56,44 +56,48 @@ class OwnView:
 
     def open(self, room: int, block_size: int) -> None:
         """Writes a first manifest, without waiting long for the plan."""
-        items, local = self._planner.items, set[Item]()
+        items, local, large = self._planner.items, set[Item](), set[Item]()
         if self._has_mount:
             sizes = {item.path: item.size for item in items if item.column is not None}
             if all(sizes.values()) and sum(sizes.values()) <= room:
                 local = set(items)
             elif not self._admitted.wait(_PLAN_PATIENCE_SECONDS):
                 local = guess(self._planner, self._source, room, block_size)
+                cut = min((item.fragment for item in items if item not in local), default=None)
+                large = {i for i in items if i.fragment == cut and i.size * _WORTH_A_MOUNT > room}
         with self._lock:
             if self._shown is None:
-                self._show(local, set(items) - local)
+                self._show(local, set(items) - local - large)
 
     def admit(
         self, wanted: Sequence[FilePlan], blocks: Mapping[str, Ranges], is_cut: bool
     ) -> Sequence[FilePlan]:
         """Told what fits, as `blocks` too. Returns what is worth fetching of it."""
-        planner, needs, large = self._planner, dict[Item, tuple[FilePlan, ...]](), set[Item]()
+        planner, needs = self._planner, dict[Item, tuple[FilePlan, ...]]()
+        large: dict[Item, tuple[FilePlan, ...]] = {}  # the slices that fit of each
+        least = sum(map(total, blocks.values())) // _WORTH_A_MOUNT
 
         def place(item: Item) -> None:
             if (own := planner.needs(item)) is None:
                 return
-            parts = (intersect(plan.ranges, blocks.get(plan.path, ())) for plan in own)
+            parts = [FilePlan(p.file, intersect(p.ranges, blocks.get(p.path, ()))) for p in own]
             if _holds(blocks, own):
                 needs[item] = own
-            elif sum(map(total, parts)) > _WORTH_A_MOUNT:
-                large.add(item)
+            elif self._has_mount and sum(total(p.ranges) for p in parts) > least:
+                large[item] = tuple(plan for plan in parts if plan.ranges)
 
         touched = [item for item in planner.items if item.column is None or item.path in blocks]
         self._source.each(place, touched, attrgetter("path"))
         with self._lock:
             self._needs = needs
             if self._has_mount and is_cut:
-                self._show(set(needs), set(planner.items) - needs.keys() - large)
+                self._show(set(needs), set(planner.items) - needs.keys() - large.keys())
             elif self._has_mount:
                 self._show(set(planner.items), set())
         self._admitted.set()
-        if self._has_mount or not is_cut:
+        if not is_cut:
             return wanted
-        return merged_files([Part(tuple(wanted[:1])), *map(Part, needs.values())])
+        return merged_files(map(Part, [tuple(wanted[:1]), *needs.values(), *large.values()]))
 
     def advance(self, held: Mapping[str, Ranges]) -> None:
         """`held` only spares questions: the cache itself decides whether a file may be linked."""
