@@ -1,5 +1,6 @@
 """The units and the installer from the wheel, under a real systemd in namespaces of its own."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -67,8 +68,15 @@ def boot(home, wheel, stack):
         script = Path(__file__).with_name("boot_systemd.sh")
         argv = ["sh", "-c", enter, group, "sh", script, home, wheel.parents[1], *shared]
         process = stack.enter_context(running(argv, home / "log", lambda: True))
-        machine = Machine(until(lambda: family(process.pid)[1:2])[0])
-        until(lambda: Path(f"/proc/{machine.init}/comm").read_text() == "systemd\n")
+
+        def init():
+            assert process.poll() is None, (home / "log").read_text()
+            for pid in family(process.pid)[1:2]:
+                with contextlib.suppress(OSError):
+                    return Path(f"/proc/{pid}/comm").read_text() == "systemd\n" and pid
+            return None
+
+        machine = Machine(until(init))
         until(lambda: machine.sh("systemctl is-active booted.target", False).returncode == 0)
         return machine
 

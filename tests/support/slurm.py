@@ -44,6 +44,8 @@ def cluster(env):
             PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:2
         """
         (work / "slurm.conf").write_text(settings.replace("    ", ""))
+        # No cgroup is used, and of the two plugins only this one starts without looking at them.
+        (work / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         env = env | {"SLURM_CONF": str(work / "slurm.conf")}
         munge = [program("munged"), "-Ff", f"--socket={work}/munge", f"--key-file={work}/key"]
         munge += [f"--pid-file={work}/munge.pid", f"--seed-file={work}/seed"]
