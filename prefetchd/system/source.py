@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import CorruptError
 from ..model import File, FilePlan
-from ..ranges import Range
+from ..ranges import Range, total
 from ..settings.units import format_size
 
 T = TypeVar("T")
@@ -52,6 +52,14 @@ class Source(Protocol):
     def mapped_bases(self, table: str) -> tuple[tuple[str, str], ...]:
         """The URLs that the table's mount is known to show, each with its path."""
         return ()
+
+    def budget(self, table: str) -> int | None:
+        """The most that the cache of the table's mount may keep, if that is known."""
+        return None
+
+    def cost(self, plan: FilePlan) -> int:
+        """What reading it takes up in the cache."""
+        return total(plan.ranges)
 
     def expect(self, size: int) -> None:
         """Promises that the plan under way needs at most `size` more bytes."""

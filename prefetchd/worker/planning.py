@@ -86,6 +86,13 @@ class PlanMaker(Reader):
             outline = outline._replace(steps=ends, narrow_steps=plan.steps.narrow)
         return Planned(call.id, wants, outline)
 
+    def budget(self, table: str) -> int | None:
+        return min((size for _, size in self.place(table)[1].budgets()), default=None)
+
+    def cost(self, plan: FilePlan) -> int:
+        self.call.go_on()
+        return total(want_of(self.mount_of(plan.file.real_path), plan).footprint)
+
     def expect(self, size: int) -> None:
         self._post(Expected(self.call.id, size))
 

@@ -1,10 +1,13 @@
 """Plans the selected columns of files that no manifest lists yet, each from its own footer."""
 
+import re
 from dataclasses import replace
+from math import inf
 from operator import attrgetter
+from typing import NamedTuple
 
-from ...errors import BadFileError, ColumnError, UnreachableError
-from ...model import File, Plan, Selection, Snapshot
+from ...errors import BadFileError, ColumnError, NotCachedError, ReadError, UnreachableError
+from ...model import File, FilePlan, Plan, Selection, Snapshot
 from ...system.source import Source
 from ..columns import select_leaves
 from ..parts import Part, merged_files, unstaged
@@ -19,13 +22,22 @@ from .proto import decode
 from .schema import VIRTUAL_COLUMNS, FileColumns, Projection, Schema
 from .unlisted import Unlisted
 
+_AS_WRITTEN = re.compile(r"/[-0-9a-f]{32,}\.lance$")  # how Lance names a data file
+_MOST_WASTE = 64 << 20
+_A_REQUEST = 64 << 10  # is as bad as so many bytes
+
+
+class _Staged(NamedTuple):
+    part: Part
+    footer_cost: int
+
 
 class StagedPlanner(LancePlanner):
     def __init__(self, source: Source, table: str, selection: Selection) -> None:
         super().__init__(source, table, replace(selection, where=None))
         self._asked = selection
         self._unlisted: dict[str, Unlisted] = {}  # of the one root that it follows
-        self._staged: dict[File, Part | None] = {}  # None if it is not whole
+        self._staged: dict[File, _Staged] = {}
 
     def _obstacle(self) -> str | None:
         asked = self._asked
@@ -45,26 +57,64 @@ class StagedPlanner(LancePlanner):
                 snapshot.root: Unlisted(self._source, snapshot.root, self._asked.staged or 0)
             }
         unlisted = self._unlisted[snapshot.root]
-        files, pause = unlisted.look(snapshot)
+        room = inf if (budget := self._source.budget(self._table)) is None else budget
+        files = unlisted.look(snapshot, room / 4)
         known = self._staged = {file: self._staged[file] for file in files if file in self._staged}
         if new := [file for file in files if file not in known]:
-            manifest = Manifest(self._source, snapshot.commit, snapshot.version)
-            locations = Locations(self._source, snapshot.root, manifest, self._asked.map_bases)
-
-            def plan(file: File) -> None:
-                known[file] = self._plan_file(file, locations)
-
-            self._source.each(plan, new, attrgetter("path"))
-        for file in files:
-            if known[file] is None:
-                unlisted.doubt(file)
-        parts = [part for file in files if (part := known[file])]
-        steps = steps_of(Part(), ((0, [part]) for part in parts))
+            self._examine(new, snapshot, room)
+        parts = [known[file].part for file in files if file in known]
+        steps, pause = steps_of(Part(), ((0, [part]) for part in parts)), unlisted.pause
         return Plan(
             self._table, snapshot.version, merged_files(parts), 0, valid_seconds=pause, steps=steps
         )
 
-    def _plan_file(self, file: File, locations: Locations) -> Part | None:
+    def _examine(self, files: list[File], snapshot: Snapshot, room: float) -> None:
+        """A footer is fetched before anything is admitted, so this keeps to the budget itself.
+
+        Those of staged files may take half of it. Once others have wasted their share, the rest of
+        `files` is left for the commit, and files that come later start afresh.
+        """
+        unlisted, known = self._unlisted[snapshot.root], self._staged
+        manifest = Manifest(self._source, snapshot.commit, snapshot.version)
+        locations = Locations(self._source, snapshot.root, manifest, self._asked.map_bases)
+        left = sorted(files, key=lambda file: (bool(_AS_WRITTEN.search(file.path)), file.mtime_ns))
+        batch: dict[File, int] = {}  # with the cost of each footer
+        wasted = 0
+
+        def plan(file: File) -> None:
+            try:
+                if (part := self._plan_file(file, locations)).files:
+                    known[file] = _Staged(part, batch[file])
+                else:
+                    unlisted.set_aside(file)
+            except ReadError:
+                unlisted.set_aside(file, may_pass=True)
+
+        while left:
+            held = sum(own.footer_cost for own in known.values())
+            if (spare := min(room * 3 / 4 - held, room / 2, _MOST_WASTE) - wasted) <= 0 < wasted:
+                for file in left:
+                    unlisted.set_aside(file)
+                return
+            batch, size = {}, 0
+            while left:
+                size += (cost := self._footer_cost(left[-1]))
+                if held + size > room / 2 or (batch and size > spare):
+                    break
+                batch[left.pop()] = cost
+            if not batch:
+                return
+            self._source.each(plan, list(batch), attrgetter("path"))
+            wasted += sum(max(batch[file], _A_REQUEST) for file in batch.keys() - known.keys())
+
+    def _footer_cost(self, file: File) -> int:
+        tail = max(file.size - self._asked.reader_block_size, 0), file.size
+        try:
+            return self._source.cost(FilePlan(file, (tail,)))
+        except (BadFileError, ReadError):
+            return 0  # and reading it fails too
+
+    def _plan_file(self, file: File, locations: Locations) -> Part:
         """What is in any doubt is left for the commit, and never warmed whole."""
         try:
             footer = Footer(self._source, file, self._asked.reader_block_size)
@@ -73,10 +123,8 @@ class StagedPlanner(LancePlanner):
             part = plan_file(
                 self._source, Need(file.path, file.size, columns), locations, self._asked
             )
-        except (ColumnError, UnreachableError):
+        except (BadFileError, ColumnError, NotCachedError, UnreachableError):
             return Part()
-        except BadFileError:
-            return None
         return Part() if part.warning else part
 
     def _columns_in(self, file: File, footer: Footer) -> FileColumns | None:
