@@ -92,7 +92,8 @@ def is_read(
     """Whether the scan reads its projected columns here. The filter looks at those `tested`."""
     allow(cpu_seconds)
     dataset, table, _ = _opened[0]
-    options = {"batch_size": batch_rows, "batch_readahead": 1, "io_buffer_size": _BUFFER_BYTES}
+    options: dict[str, Any] = {"batch_size": batch_rows, "batch_readahead": 1}
+    options["io_buffer_size"] = _BUFFER_BYTES
 
     def fails(scan: Callable[[], object]) -> bool:
         try:
