@@ -106,24 +106,19 @@ def test_a_helper_that_was_killed_is_replaced(table):
     assert "2 may match" in judging.plan(table, where="id > 5").share
 
 
-def test_a_slow_filter_holds_up_no_other_table_and_dies_with_its_worker(home, table):
+def test_a_slow_filter_holds_up_no_other_table_and_dies_with_its_worker(home):
     write(home / "t")
+    lance.write_dataset(pa.table({"s": ["a"] * 1_000_000}), home / "long")  # allows 110 s
     config = {"mounts.m": {"path": home, "job_budget": "1GiB", "concurrency": 1}}
     with daemon(config | {"tables.t": {"path": home / "t", "where": "id < 5"}}) as d:
         d.wait()
         (slow,) = helpers(d.process.pid)
-        before, job = cpu_seconds(slow), d.start("wait", table, "--where", SLOW_TO_PARSE)
-        until(lambda: cpu_seconds(slow) > before + 0.3)
-        send([slow], signal.SIGSTOP)  # so that it cannot run out of time
-
-        def compute_a_little():
-            send([slow], signal.SIGCONT)
-            spent = cpu_seconds(slow)
-            until(lambda: cpu_seconds(slow) > spent + 0.05)
-            send([slow], signal.SIGSTOP)
-
+        before = cpu_seconds(slow)
+        job = d.start("wait", home / "long", "--where", SLOW.replace("1000000", "3000"))
+        until(lambda: cpu_seconds(slow) > before + 1)
         write(home / "t")
-        until(lambda: compute_a_little() or d.status()["warm_version"] == 2)
-        job.kill(), finish(job, code=None)
+        assert d.wait() == 2 and alive(slow)
+        send([slow], signal.SIGSTOP)  # so that it cannot end itself
         send(d.workers()[:1], signal.SIGKILL)
         until(lambda: not alive(slow))
+        job.kill(), finish(job, code=None)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 import uuid
 from collections import Counter
 from pathlib import Path
@@ -123,6 +124,7 @@ def test_a_mount_fetches_no_more_than_the_budget_for_torn_files(home):
     for _ in range(20):
         with (table / f"data/{uuid.uuid4()}.lance").open("wb") as file:
             file.truncate(3 * MIB)
+        os.utime(file.name, (0, time.time() - 5))
     litter(table / "data", 3)
     stage(table, rows(20))
     with mounts.builtin_mount(home / "origin") as mount:
