@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..errors import MountError, from_os_error
-from ..model import Limits
+from ..model import Limits, Overhead
 from ..system.mountinfo import MountEntry, MountTable
 from .pool import Pool
 from .profiles import Profile, profile_for
@@ -35,9 +35,15 @@ class Mount:
         """Each that its blocks count against: a name, and bytes."""
         given, size = self.limits.budget, self.profile.capacity
         budgets = [] if given is None else [(self.configured_as or "", given)]
+        if size is not None and given is None:
+            budgets.append((self.entry.device, int(size * _SHARE_OF_CACHE)))
         if size is not None:
-            budgets.append((self.entry.device, size if budgets else int(size * _SHARE_OF_CACHE)))
+            budgets.append((self.overhead.budget, size))
         return tuple(budgets)
+
+    @property
+    def overhead(self) -> Overhead:
+        return Overhead(f"the disk of {self.entry.device}", self.profile.overhead)
 
 
 class Mounts:

@@ -14,7 +14,7 @@ from ..errors import MountError, PrefetchError
 from ..formats import load_planner
 from ..io.mounts import Mount, Mounts
 from ..io.pool import Call, Cancelled, Pool
-from ..model import Overhead, Selection, Want
+from ..model import Selection, Want
 from ..settings.units import format_size
 from .looking import TableMonitor, list_tables
 from .messages import Crash
@@ -45,7 +45,7 @@ def _facts(mount: Mount) -> Mounted:
         warning=warning,
         keeps=profile.keeps,
         advice=profile.advice_for_partial,
-        overhead=Overhead(mount.entry.device, profile.overhead),
+        overhead=mount.overhead,
     )
 
 

@@ -61,7 +61,7 @@ def _on_its_mount(reader: Reader, plan: Plan) -> Plan:
 
     reader.each(measure, plan.files, lambda own: own.file.real_path)
     home = reader.place(plan.table)[1]
-    overheads = {home.entry.device: sum(map(home.profile.overhead, footprints))}
+    overheads = {home.overhead.budget: sum(map(home.overhead.of, footprints))}
     budgets = (max(size - overheads.get(name, 0), 0) for name, size in home.budgets())
     size = sum(map(total, footprints))
     return replace(plan, cache_bytes=size, budget_bytes=min(budgets, default=None))
