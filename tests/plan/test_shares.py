@@ -136,3 +136,15 @@ def test_an_append_evaluates_only_the_new_fragment(tmp_path):
 def test_a_bad_filter_is_refused_with_lances_reason(tmp_path, where, reason):
     write(tmp_path, count=1)
     assert reason in run("plan", tmp_path, "--where", where, code=2).stderr
+
+
+@pytest.mark.parametrize("index", [None, "ZONEMAP"])
+def test_a_filtered_plan_covers_a_scan_of_fewer_columns(maker, index):
+    """The daemon lets such a job take the policy's hold."""
+    table = maker.write(max_rows_per_file=400)
+    if index:
+        table.create_scalar_index("id", index)
+    maker.write(maker.basic().slice(2000, 400), mode="append")
+    plan = judging.plan(maker.uri, columns="num,pad,vec", where="id = 77")
+    jobs = [Job(maker.uri, [c], "query", query={"filter": "id = 77"}) for c in ("num", "pad")]
+    judging.assert_covered(jobs, [plan, plan])
