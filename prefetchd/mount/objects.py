@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from ..errors import MountError, os_error
 from ..settings.urls import split_url
-from ..system.bucket import PAGE, Bucket, Object, StoreFault
+from ..system.bucket import PAGE, Bucket, Object
+from ..system.faults import StoreFault
 from ..system.folder import Folder
 from .origin import Entry, Path, unused_name
 

@@ -3,10 +3,8 @@
 import errno
 import itertools
 import logging
-import os
 import queue
 import random
-import re
 import threading
 import time
 import zlib
@@ -14,7 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import MountError, os_error
-from .aws import profile_settings
+from .client import Client
+from .faults import Outlook, StoreFault, is_bad_name
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,11 +23,6 @@ _LONGEST_PAUSE = 5.0
 _COMPLAINT_SECONDS = 60.0
 _PROBE_TRIES = 3
 _PROBE_SECONDS = 8
-_VARIABLES = {"s3": "AWS_", "az": "AZURE_", "gs": "GOOGLE_"}
-_WAITS = {
-    "READ_TIMEOUT": "30s",
-    "TIMEOUT": "1h",
-}  # for silence, and for a large block on a slow link
 _FIXES = {
     401: "check the keys",
     403: "check the keys, and that they may list and read it",
@@ -42,18 +36,6 @@ class Object(NamedTuple):
     etag: str
 
 
-class StoreFault(OSError):
-    """`status` is the store's HTTP status, or 0 if it gave none."""
-
-    def __init__(self, cause: str, status: int) -> None:
-        super().__init__(errno.EIO, cause)
-        self.status = status
-
-    @property
-    def may_pass(self) -> bool:
-        return self.status in (0, 408, 429) or self.status >= 500
-
-
 def _object(meta: Mapping[str, Any]) -> Object:
     etag = (meta["e_tag"] or "").strip('"')
     # Only listings give fractions of a second. The ETag takes their place, so that readers who go
@@ -62,57 +44,17 @@ def _object(meta: Mapping[str, Any]) -> Object:
     return Object(meta["size"], mtime_ns, etag)
 
 
-def _fault(error: Exception) -> StoreFault:
-    """The library's messages quote URLs and answers, either of which may hold a key."""
-    text = str(error)
-    if answer := re.search(r"status code: (\d{3}) ([A-Za-z ]*)", text):
-        code = re.search(r"<Code>(\w+)</Code>", text)
-        return StoreFault(
-            f"the store answers {answer[1]} {code[1] if code else answer[2]}", int(answer[1])
-        )
-    if "redirect" in text.lower():
-        return StoreFault("the store says that it is in another region; set AWS_REGION", 301)
-    if "BadScheme" in text:
-        return StoreFault("its endpoint is plain HTTP; set AWS_ALLOW_HTTP=true to allow that", 400)
-    if "builder error" in text:
-        return StoreFault("no HTTP client can be made; is ca-certificates installed?", 400)
-    cause = re.sub(r"\w+://\S+( in \S+)?", "", text.partition("\n")[0]).rpartition(" - ")[2]
-    cause += "".join(f" ({reason})" for reason in re.findall(r'message: "([^"]+)"', text)[-1:])
-    if re.search(r"169\.254\.|metadata\.google", text):
-        cause = "no keys are set, and no cloud metadata service gives any"
-    for name, value in os.environ.items():
-        if len(value) > 5 and re.search("KEY|SECRET|TOKEN|PASSWORD", name):
-            cause = cause.replace(value, f"${name}")
-    return StoreFault(cause[:300], 0)
-
-
-def _connect(url: str) -> Any:
-    from obstore.store import from_url
-
-    prefix = _VARIABLES[url[:2]]
-    # As variables, since `client_options` would replace all that the user's variables say.
-    for name, value in [
-        *((prefix + key, wait) for key, wait in _WAITS.items()),
-        *os.environ.items(),
-    ]:
-        if name.startswith(prefix):
-            os.environ[name] = value.strip()  # a line end from a key file would go into a header
-    # The library's retries reuse a request's signature, so they cannot go on for long.
-    options: dict[str, Any] = {"retry_config": {"max_retries": 0}}
-    options |= profile_settings() if url.startswith("s3:") else {}
-    try:
-        return from_url(url, **options)
-    except Exception as error:
-        raise MountError(f"cannot use {url}: {_fault(error).strerror}", url) from None
-
-
 class Bucket:
     def __init__(self, url: str, tries: int | None = None) -> None:
         """`url` is the bucket's own. Without `tries`, a fault that may pass is retried for good."""
         self.url, self.tries = url, tries
         self.last_fault = ""
         self._complained_at = -_COMPLAINT_SECONDS
-        self._store = _connect(url)
+        self._client = Client(url)
+
+    @property
+    def _store(self) -> Any:
+        return self._client.store
 
     def probe(self, prefix: str) -> bool:
         """Whether anything lies under `prefix`. Failing that, a MountError within seconds."""
@@ -128,7 +70,7 @@ class Bucket:
         try:
             answer = answers.get(timeout=_PROBE_SECONDS)
         except queue.Empty:
-            answer = StoreFault(f"no answer within {_PROBE_SECONDS} s", 0)
+            answer = StoreFault(f"no answer within {_PROBE_SECONDS} s", Outlook.PASSING)
         if isinstance(answer, bool):
             return answer
         fix = _FIXES.get(
@@ -204,25 +146,28 @@ class Bucket:
         from obstore.exceptions import BaseError, InvalidPathError
 
         for tried in itertools.count(1):
+            used = self._store
             try:
                 return request()
             except InvalidPathError as error:
-                fault = StoreFault(
-                    f"a key there is not a valid path: {str(error).splitlines()[0][-200:]}", 400
-                )
+                cause = f"a key there is not a valid path: {str(error).splitlines()[0][-200:]}"
+                fault = StoreFault(cause, Outlook.LASTING)
             except (BaseError, ValueError) as error:
-                if "Could not parse path" in str(error):  # so no listing could show it either
+                if is_bad_name(error):
                     raise os_error(errno.ENOENT) from None
-                fault = _fault(error)
+                fault = self._client.fault(error)
             except FileNotFoundError:
                 raise os_error(errno.ENOENT) from None
             if fault.status in (412, 416):
                 raise os_error(errno.ESTALE)
+            if self._client.recover(used, fault):
+                continue
+            may_pass = fault.outlook is not Outlook.LASTING
             self.last_fault = fault.strerror or ""
             if tries is None and time.monotonic() > self._complained_at + _COMPLAINT_SECONDS:
                 self._complained_at = time.monotonic()
-                log.warning("%s: %s%s", self.url, fault.strerror, "; trying again" * fault.may_pass)
-            if not fault.may_pass or tried == tries:
+                log.warning("%s: %s%s", self.url, fault.strerror, "; trying again" * may_pass)
+            if not may_pass or tried == tries:
                 raise fault
             time.sleep(min(0.05 * 2 ** min(tried, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1))
         raise AssertionError("unreachable")
