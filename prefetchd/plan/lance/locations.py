@@ -28,7 +28,8 @@ def _plain(location: str) -> str:
 def as_uri(path: str) -> str:
     """How a manifest spells a place that a source names."""
     scheme, colon, rest = ("file", "://", path) if path.startswith("/") else path.partition("://")
-    return f"{scheme}{colon}{quote(os.fsencode(rest))}"
+    bucket, slash, key = rest.partition("/")
+    return f"{scheme}{colon}{bucket}{slash}{quote(os.fsencode(key))}"
 
 
 def is_remote(location: str) -> bool:
