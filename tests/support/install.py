@@ -1,10 +1,13 @@
-"""The built wheel, installed where any user can run it, away from the checkout."""
+"""The built wheel, installed where any user can run it, away from the checkout, and an index."""
 
+import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
@@ -35,3 +38,36 @@ def install_wheel(home):
     install = [home / "venv/bin/python", "-m", "pip", "install", "--no-deps", "--no-index"]
     subprocess.run([*install, *home.glob("*.whl")], check=True, capture_output=True)
     return home / "venv/bin/prefetchd"
+
+
+def local_index(home, command):
+    """pip's settings for an index in `home` of the packages that are installed beside `command`.
+
+    Each wheel has a package's real metadata, and a path to its installed files in place of a copy.
+    So pip resolves as ever, only what it installs can be imported, and nothing is compiled again.
+    """
+    (packages,) = command.parents[1].glob("lib/python*/site-packages")
+    (wheels := home / "wheels").mkdir(parents=True)
+    for found in importlib.metadata.distributions(path=[str(packages)]):
+        name = re.sub(r"[-.]", "_", found.name)
+        if name in ("prefetchd", "pip", "setuptools"):
+            continue
+        (files := home / "files" / name).mkdir(parents=True)
+        for top in {line.split(",")[0].split("/")[0] for line in found.read_text("RECORD").split()}:
+            if top not in ("..", "__pycache__") and not top.endswith(".dist-info"):
+                (files / top).symlink_to(packages / top)
+        stem = f"{name}-{found.version}"
+        with zipfile.ZipFile(wheels / f"{stem}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.pth", f"{files}\n")
+            wheel.writestr(f"{stem}.dist-info/METADATA", found.read_text("METADATA"))
+            wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            wheel.writestr(f"{stem}.dist-info/RECORD", "")
+    return f"[global]\nno-index = true\nfind-links = {wheels}\n"
+
+
+def copy_checkout(target):
+    """What the installer needs of it."""
+    target.mkdir(parents=True)
+    names = ["prefetchd", "systemd", "pyproject.toml", "constraints.txt", "README.md"]
+    subprocess.run(["cp", "-r", *names, target], cwd=CHECKOUT, check=True)
+    return target
