@@ -1,6 +1,6 @@
 # On each GPU node: a built-in mount of one bucket at /mnt/prefetchd/lake, and the daemon.
-# Set the image, the bucket and the cache's disk. The bucket's variables go in a secret:
-#   kubectl create secret generic prefetchd-bucket --from-env-file=FILE
+# Set the image, the bucket and the cache's disk. The mount signs in as the account in
+# serviceaccount.yaml, so apply that first.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -31,12 +31,14 @@ spec:
   updateStrategy: {type: OnDelete}
   template:
     metadata:
-      labels: {app: prefetchd}
+      labels:
+        app: prefetchd
+        # azure.workload.identity/use: "true"  # on AKS
     spec:
+      serviceAccountName: prefetchd
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-      automountServiceAccountToken: false
       # The mount must see a job's processes, to let one that waits for the store be killed.
       hostPID: true
       initContainers:
@@ -54,7 +56,7 @@ spec:
           args: [mount, "s3://lake", /mnt/prefetchd/lake, --cache-dir, /cache, --cache-size, 2TiB,
                  --allow-other, --umask, "022", --keeper, "65532"]
           envFrom:
-            - secretRef: {name: prefetchd-bucket}
+            - secretRef: {name: prefetchd-bucket, optional: true}
           securityContext: {privileged: true, runAsUser: 0}
           readinessProbe:
             exec: {command: [mountpoint, -q, /mnt/prefetchd/lake]}

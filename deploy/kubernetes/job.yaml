@@ -1,4 +1,5 @@
 # A job that has the node's daemon warm its own columns. Its image needs prefetchd, without extras.
+# The node's mount reads the table, so the service account serves only the job's other reads.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -6,7 +7,12 @@ metadata:
 spec:
   backoffLimit: 0
   template:
+    metadata:
+      labels:
+        app: train
+        # azure.workload.identity/use: "true"  # on AKS
     spec:
+      serviceAccountName: prefetchd
       restartPolicy: Never
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

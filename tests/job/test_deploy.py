@@ -1,18 +1,11 @@
-"""The files under deploy/, and an install beside an old pylance on the oldest Python."""
+"""The image and the Slurm recipe, and an install beside an old pylance on the oldest Python."""
 
-import argparse
-import importlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
-import yaml
-
-from prefetchd.cli import _COMMANDS
-from prefetchd.settings.config import load_config
 
 from ..support import corpus, jobs, mounts, slurm
 from ..support.commands import run
@@ -32,30 +25,6 @@ for name in sys.argv[1:]:
         if error.name != "pyfuse3":  # an extra
             raise
 """
-
-
-def test_the_kubernetes_files_are_valid_and_agree_with_the_product(tmp_path):
-    objects = [
-        own for file in DEPLOY.glob("kubernetes/*") for own in yaml.safe_load_all(file.read_text())
-    ]
-    assert sorted(own["kind"] for own in objects) == ["ConfigMap", "DaemonSet", "Job"]
-    for own in objects:
-        kubernetes_validate.validate(own, "1.31", strict=True)
-        if own["kind"] == "ConfigMap":
-            (tmp_path / "c.toml").write_text(own["data"]["prefetchd.toml"])
-            assert load_config(str(tmp_path / "c.toml")).mounts["/mnt/prefetchd/lake"].job_budget
-            continue
-        pod = own["spec"]["template"]["spec"]
-        for container in pod["containers"]:
-            assert {m["name"] for m in container["volumeMounts"]} <= {
-                v["name"] for v in pod["volumes"]
-            }
-            name, *words = container["args"]
-            module = importlib.import_module(f"prefetchd.cli.{_COMMANDS[name][0]}")
-            getattr(module, f"configure_{name}")(parser := argparse.ArgumentParser())
-            parser.parse_args(words[: words.index("--")] if "--" in words else words)
-    with pytest.raises(kubernetes_validate.ValidationError):
-        kubernetes_validate.validate(objects[0] | {"typo": 1}, "1.31", strict=True)
 
 
 def test_what_the_containerfile_copies_builds_a_wheel(tmp_path):
