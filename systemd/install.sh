@@ -135,7 +135,7 @@ build() {
   done
   if present=$(judge "$venv/bin/python") && [ "${python:=$present}" = "$present" ]; then
     # Its pip is gone if it never had one, or if the system's python3 is now another version.
-    [ -e "$venv/.unfinished" ] || [ ! -f "$venv/pyvenv.cfg" ] ||
+    [ -e "$venv/lib/.unfinished" ] || [ ! -f "$venv/pyvenv.cfg" ] ||
       ! "$venv/bin/python" -I -m pip --version &>/dev/null || is_sound=yes
   fi
   [ -n "$python" ] || find_python
@@ -148,13 +148,13 @@ build() {
     make_venv
   fi
   # A pip that is cut short can leave a package in part, and would later take it for whole.
-  touch "$venv/.unfinished"
+  touch "$venv/lib/.unfinished"
   if ! "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check --compile \
     "${pins[@]}" "$(dirname "$here")$extra"; then
     [ -z "$extra" ] || require_build_tools
     fail "pip could not install prefetchd, and says why above; mend that, and run this again"
   fi
-  rm -rf "$venv/.unfinished" "$venv/.discarded"
+  rm -rf "$venv/lib/.unfinished" "$venv/.discarded"
   # In one step, so that a part of it is never put back.
   [ ! -d "$venv/.previous" ] || mv "$venv/.previous" "$venv/.discarded"
   rm -rf "$venv/.discarded"

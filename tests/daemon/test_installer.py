@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -45,11 +46,11 @@ class Node:
         assert done.returncode == code, done.stdout + done.stderr
         return done.stdout + done.stderr
 
-    def assert_installed(self):
+    def assert_installed(self, python=PYTHON):
         command = self.home / "root/usr/local/bin/prefetchd"
         assert "0." in subprocess.check_output([command, "--version"], text=True)
-        assert os.path.realpath(self.venv / "bin/python") == PYTHON
-        assert not list(self.venv.glob(".[pud]*"))
+        assert os.path.realpath(self.venv / "bin/python") == python
+        assert not list(self.venv.glob(".[pd]*")) and not (self.venv / "lib/.unfinished").exists()
 
 
 @pytest.fixture
@@ -122,17 +123,25 @@ def test_it_passes_over_an_old_python_and_mends_what_earlier_runs_left(node, whe
     assert added.exists()
 
     # One whose pip was cut short is made anew, and is put back if that fails too.
-    (node.venv / ".unfinished").touch()
+    (node.venv / "lib/.unfinished").touch()
     said = node.install(code=2, PIP_CONFIG_FILE=os.devnull)
     assert "Building" in said and "pip could not install prefetchd" in said
     assert added.exists()
-    (node.venv / ".unfinished").unlink()
+    (node.venv / "lib/.unfinished").unlink()
     node.assert_installed()
 
 
-def test_an_environment_without_pip_is_made_anew(node, wheel):
-    """Debian's Python leaves one when python3-venv is absent."""
-    subprocess.run([PYTHON, "-m", "venv", "--without-pip", node.venv], check=True)
-    (node.home / "pip.conf").write_text(local_index(node.home / "index", wheel))
+def test_an_environment_without_pip_is_made_anew_on_python_3_10(node, wheel):
+    """Debian's Python leaves one when python3-venv is absent. Some pins do not exist for 3.10."""
+    python = Path(sys.prefix, "oldest/bin/python").resolve()
+    require(python.name == "python3.10", "only micromamba supplies Python 3.10")
+    is_open = all(own.stat().st_mode & 1 for own in python.parents)
+    require(is_open and python.parts[1] not in ("home", "root"), "Python 3.10 is in a home")
+    subprocess.run([python, "-m", "venv", "--without-pip", node.venv], check=True)
+    (node.home / "pip.conf").write_text(local_index(node.home / "index", python))
+    local_index(node.home / "newer", wheel)
+    for built in (node.home / "newer/wheels").iterdir():  # for the build backend
+        if not list((wheels := node.home / "index/wheels").glob(f"{built.name.split('-')[0]}-*")):
+            shutil.copy(built, wheels)
     node.install()
-    node.assert_installed()
+    node.assert_installed(str(python))

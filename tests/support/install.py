@@ -46,7 +46,7 @@ def local_index(home, command):
     Each wheel has a package's real metadata, and a path to its installed files in place of a copy.
     So pip resolves as ever, only what it installs can be imported, and nothing is compiled again.
     """
-    (packages,) = command.parents[1].glob("lib/python*/site-packages")
+    (packages,) = {own.resolve() for own in command.parents[1].glob("lib/python*/site-packages")}
     (wheels := home / "wheels").mkdir(parents=True)
     for found in importlib.metadata.distributions(path=[str(packages)]):
         name = re.sub(r"[-.]", "_", found.name)
