@@ -23,10 +23,10 @@ class Machine:
     def __init__(self, init):
         self.init = init
 
-    def sh(self, script, check=True):
+    def sh(self, script, check=True, limit=120):
         argv = ["nsenter", "--all", "--target", str(self.init), "sh", "-ec", script]
         env = {"PATH": "/usr/local/bin:/usr/bin:/usr/sbin"}
-        done = subprocess.run(argv, capture_output=True, text=True, env=env, timeout=120)
+        done = subprocess.run(argv, capture_output=True, text=True, env=env, timeout=limit)
         assert not check or done.returncode == 0, f"{script}: {done.stdout}{done.stderr}"
         return done.stdout.strip() if check else done
 
