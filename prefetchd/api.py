@@ -3,13 +3,13 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from .control import client
 from .core.requests import Setup, Wait
-from .errors import PrefetchError, UnverifiedError
+from .errors import PrefetchError, UnverifiedError, UsageError
 from .model import FilePlan, Limits, Plan, Policy, Table, TableStatus
 from .settings.options import (
     LIMITS,
@@ -22,6 +22,7 @@ from .settings.options import (
     path_or_url,
     text,
 )
+from .settings.storage import variables_for
 from .settings.units import parse_duration, parse_size
 from .worker.messages import Query
 from .worker.oneshot import ask_worker
@@ -40,6 +41,7 @@ __all__ = [
 
 StrPath = str | os.PathLike[str]
 Duration = float | str | None
+StorageOptions = Mapping[str, object] | None
 
 
 def _seconds(duration: Duration) -> float | None:
@@ -53,6 +55,12 @@ def _request(path: str, options: dict[str, Any]) -> tuple[Policy, Limits]:
 
 def _cache(directory: StrPath | None, size: int | str | None) -> tuple[str | None, int | None]:
     return absolute_path(directory) if directory else None, parse_size(str(size)) if size else None
+
+
+def _variables(table: StrPath, options: StorageOptions) -> dict[str, str | None]:
+    if not isinstance(options, Mapping | None):
+        raise UsageError('storage_options takes a dict, such as {"region": "eu-west-1"}')
+    return variables_for(text(table), options) if options else {}
 
 
 def _warn(depth: int, message: str) -> None:
@@ -69,12 +77,21 @@ def _checked(status: TableStatus, require_verified: bool) -> TableStatus:
 
 
 def plan_table(
-    table: StrPath, columns: Any = None, *, timeout: Duration = None, **options: Any
+    table: StrPath,
+    columns: Any = None,
+    *,
+    timeout: Duration = None,
+    storage_options: StorageOptions = None,
+    **options: Any,
 ) -> Plan:
     """The bytes that reading `columns` of `table` needs. `options` are a policy's keys."""
     policy, limits = _request(path_or_url(table), {"columns": columns, **options})
     setup = Setup(limits, {"/": limits})
-    plan: Plan = ask_worker(setup, Query(0, "plan", policy), _seconds(timeout))[0]
+    query, variables = (
+        Query(0, "plan", policy, (bool(timeout),)),
+        _variables(table, storage_options),
+    )
+    plan: Plan = ask_worker(setup, query, _seconds(timeout), None, variables, partial(_warn, 6))[0]
     if plan.unreachable:
         raise plan.unreachable
     return plan
@@ -88,6 +105,7 @@ def warm(
     require_verified: bool = False,
     cache_dir: StrPath | None = None,
     cache_size: int | str | None = None,
+    storage_options: StorageOptions = None,
     **options: Any,
 ) -> TableStatus:
     """Warms `columns` of `table` once. `options` are a policy's keys and a mount's limits."""
@@ -95,7 +113,8 @@ def warm(
     if has_own_cache(policy.path, *(cache := _cache(cache_dir, cache_size))):
         from .job.once import warm_once
 
-        status = warm_once(policy, limits, cache, partial(_warn, 4), timeout=_seconds(timeout))
+        given = policy, limits, cache, _variables(table, storage_options)
+        status = warm_once(*given, partial(_warn, 4), timeout=_seconds(timeout))
     else:
         setup = Setup(limits, {"/": limits}, (policy,))
         (status,) = ask_worker(setup, Wait(0, policy.name), _seconds(timeout))
@@ -142,6 +161,7 @@ def use(
     socket: StrPath | None = None,
     cache_dir: StrPath | None = None,
     cache_size: int | str | None = None,
+    storage_options: StorageOptions = None,
     **options: Any,
 ) -> Iterator[Table]:
     """Settles on a version, and has `columns` of it warmed and held until the block ends."""
@@ -149,7 +169,11 @@ def use(
     from .job.use import Use
 
     choice = parse_choice({"columns": columns, **options})
-    places = os.fspath(socket or ""), *_cache(cache_dir, cache_size)
+    places = (
+        os.fspath(socket or ""),
+        *_cache(cache_dir, cache_size),
+        _variables(table, storage_options),
+    )
     ask = Ask(text(table), choice, wait, _seconds(timeout), *places)
     with contextlib.closing(Use(ask, partial(_warn, 6))) as own:
         opened = own.start(lambda _: None)

@@ -93,6 +93,14 @@ class MountError(PrefetchError):
     kind, exit_code = "mount_unavailable", 5
 
 
+class StoreError(MountError):
+    """A store gives an answer that no retry mends."""
+
+
+class StoreDownError(MountError):
+    """A store kept failing for as long as it was tried."""
+
+
 class StalledError(PrefetchError):
     kind, exit_code = "stalled", 5
 
@@ -131,6 +139,12 @@ class CorruptError(BadFileError):
 
 class ReplacedError(BadFileError):
     kind = "replaced"
+
+
+class RefusedError(BadFileError):
+    """A store does not let these keys read it."""
+
+    kind, exit_code = "refused", 5
 
 
 class UnsupportedError(BadFileError):

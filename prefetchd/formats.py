@@ -1,5 +1,6 @@
 """The table formats. Nothing above this module knows one from another."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -7,7 +8,14 @@ import re
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple, Protocol
 
-from .errors import BadFileError, DeniedError, FileMissingError, NotYetError, PrefetchError
+from .errors import (
+    BadFileError,
+    DeniedError,
+    FileMissingError,
+    NotYetError,
+    PrefetchError,
+    RefusedError,
+)
 from .model import File, Plan, Policy, Reference, Selection, Snapshot
 from .plan.views import Mounted, ViewPlanner
 from .settings.urls import is_url
@@ -129,6 +137,13 @@ def view_planner(
     return planner_of(source, table, selection, snapshot, mounted)
 
 
+def opened_by_lance(url: str, reference: Reference) -> tuple[int, str | None]:
+    """The version and branch that pylance finds, with its own client."""
+    from .plan.lance.pylance import version_at
+
+    return version_at(url, reference)
+
+
 def format_at(source: Source, path: str) -> Format:
     names = source.names(path)
     if names is None:
@@ -214,15 +229,30 @@ class TableWatcher:
         """With `fresh`, it leans on no earlier look."""
         watcher, self._watcher = self._watcher, None
         if watcher is None:
-            watcher = format_at(self._source, self._path).watcher(self._source, self._path)
-            if self._catalog and isinstance(watcher, LanceWatcher):
-                watcher = _LanceInDatabase(self._source, self._path, watcher)
-            fresh = True
-        found = watcher.resolve(references, fresh)
+            watcher, found = self._start(references)
+        else:
+            found = watcher.resolve(references, fresh)
         # If nothing was found the table may be another one, so start again from its layout.
         if any(isinstance(seen, Snapshot) for seen in found.values()):
             self._watcher = watcher
         return found
+
+    def _start(self, references: Collection[Reference]) -> tuple[_Watcher, Found]:
+        """A URL is first taken for Lance's, which spares a listing that its keys may not allow."""
+        lance = FORMATS["lance"]
+        guess = lance if is_url(self._path) else format_at(self._source, self._path)
+        found = (watcher := self._watch(guess)).resolve(references, fresh=True)
+        if is_url(self._path) and all(isinstance(seen, NotYetError) for seen in found.values()):
+            with contextlib.suppress(RefusedError):
+                if (actual := format_at(self._source, self._path)) is not lance:
+                    found = (watcher := self._watch(actual)).resolve(references, fresh=True)
+        return watcher, found
+
+    def _watch(self, kind: Format) -> _Watcher:
+        watcher = kind.watcher(self._source, self._path)
+        if self._catalog and isinstance(watcher, LanceWatcher):
+            return _LanceInDatabase(self._source, self._path, watcher)
+        return watcher
 
     def find(self, reference: Reference, fresh: bool = True) -> Snapshot:
         if isinstance(found := self.resolve([reference], fresh)[reference], PrefetchError):

@@ -223,7 +223,7 @@ class Table(NamedTuple):
     """What a job is to open."""
 
     path: str
-    version: int
+    version: int | None  # None only if the table is uncached, and Lance could not tell
     branch: str | None = None
 
 

@@ -11,7 +11,7 @@ from ..worker.messages import Query
 from ..worker.oneshot import ask_worker
 from .flags import add_json, add_timeout
 from .output import columns, print_json
-from .selection import add_cache, cache_of
+from .selection import add_cache, add_storage, cache_of, storage_of
 
 _STALL_SECONDS = 20.0
 
@@ -19,6 +19,7 @@ _STALL_SECONDS = 20.0
 def configure_doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a mount, anything on it, or a bucket's URL")
     add_cache(parser)
+    add_storage(parser)
     add_timeout(parser)
     add_json(parser)
 
@@ -28,7 +29,7 @@ def doctor(args: argparse.Namespace) -> None:
     if has_own_cache(path, *cache):
         from ..job.once import diagnose
 
-        report = diagnose(path, cache, args.timeout)
+        report = diagnose(path, cache, storage_of(args, path), args.timeout)
     else:
         subject = Policy("", path, Selection(), literal=True)
         setup = Setup(Limits(stall_after=_STALL_SECONDS), {})

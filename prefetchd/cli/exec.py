@@ -21,11 +21,11 @@ from ..errors import PrefetchError, UsageError
 from ..job import command, locks
 from ..settings import options
 from ..settings.units import printable
-from ..system.launch import ignore_notices
+from ..system.launch import environment, ignore_notices
 from . import flags
-from .output import complain, conclude
+from .output import complain, conclude, warn
 from .progress import Progress
-from .selection import add_cache, add_selection, cache_of, checked_choice
+from .selection import add_cache, add_selection, add_storage, cache_of, checked_choice, storage_of
 
 _CLOSING_SECONDS = 20
 _Pair = tuple[socket.socket, socket.socket]
@@ -41,6 +41,7 @@ def configure_exec(parser: argparse.ArgumentParser) -> None:
         help="start the command only once the table is warm (default: only without FUSE)",
     )
     add_cache(parser)
+    add_storage(parser)
     flags.add_timeout(parser)
     flags.add_socket(parser)
     add_selection(parser)
@@ -69,9 +70,8 @@ def exec(args: argparse.Namespace) -> NoReturn:
     if (lock := locks.hold(reply["locked"]) if reply["locked"] else None) is not None:
         os.set_inheritable(lock, True)
         lifeline[0].set_inheritable(True)
-    inherited = {name: value for name, value in os.environ.items() if name != "PREFETCHD_BRANCH"}
     try:
-        code = command.run(args.command, inherited | reply["env"], lambda pid: _tell(ours, pid))
+        code = command.run(args.command, environment(reply["env"]), lambda pid: _tell(ours, pid))
     except OSError as error:
         complain("error", f"{args.command[0]}: {error.strerror}")
         code = 126
@@ -132,14 +132,14 @@ def _serve(args: argparse.Namespace, link: socket.socket, lifeline: _Pair) -> No
 
     ends: queue.SimpleQueue[None] = queue.SimpleQueue()
     threading.Thread(target=listen, daemon=True).start()
-    places = args.socket, *cache_of(args), lifeline
+    places = args.socket, *cache_of(args), storage_of(args, args.table), lifeline
     ask = Ask(options.text(args.table), checked_choice(args), args.wait, args.timeout, *places)
-    with contextlib.closing(Use(ask, lambda message: complain("warning", message))) as use:
+    with contextlib.closing(Use(ask, warn)) as use:
         with (progress := Progress([])):
             path, version, branch = use.start(progress.show)
         conclude(use.tables, require_verified=False)
-        env = use.variables | {"PREFETCHD_PATH": path, "PREFETCHD_VERSION": str(version)}
-        env |= {"PREFETCHD_BRANCH": branch} if branch else {}
+        env = {**ask.variables, **use.variables, "PREFETCHD_PATH": path, "PREFETCHD_BRANCH": branch}
+        env["PREFETCHD_VERSION"] = None if version is None else str(version)
         _tell(link, {"env": env, "locked": use.locked})
         ends.get()
         print(f"prefetchd: {printable(str(use.report()))}", file=sys.stderr, flush=True)

@@ -19,6 +19,10 @@ def complain(level: str, message: str) -> None:
     print(f"prefetchd: {level}: {printable(message)}", file=sys.stderr)
 
 
+def warn(message: str) -> None:
+    complain("warning", message)
+
+
 def print_json(value: dict[str, Any]) -> None:
     print(json.dumps({"schema": 1, **value}), flush=True)
 

@@ -8,7 +8,8 @@ from ..settings.units import format_size, printable
 from ..worker.messages import Query
 from ..worker.oneshot import ask_worker
 from .flags import add_timeout
-from .output import columns, complain, print_json
+from .output import columns, print_json, warn
+from .selection import storage_of
 from .subject import add_subject, read_subject
 
 _MOST_COLUMNS = 40
@@ -23,11 +24,15 @@ def configure_plan(parser: argparse.ArgumentParser) -> None:
 
 def plan(args: argparse.Namespace) -> None:
     policy, setup = read_subject(args)
-    plans: list[Plan] = ask_worker(setup, Query(0, "plan", policy), args.timeout)
+    query, variables = (
+        Query(0, "plan", policy, (bool(args.timeout),)),
+        storage_of(args, policy.path),
+    )
+    plans: list[Plan] = ask_worker(setup, query, args.timeout, variables=variables, warn=warn)
     for one in plans:
         for warning in one.warnings:
             if warning != str(one.unreachable):
-                complain("warning", warning)
+                warn(warning)
         if args.format == "json":
             print_json(one.to_json())
         elif args.format == "juicefs":

@@ -4,7 +4,9 @@ import argparse
 from collections.abc import Collection
 from typing import Any
 
+from ..errors import UsageError
 from ..settings import options
+from ..settings.storage import is_secret, variables_for
 from ..settings.units import parse_size
 
 _SPELLINGS = {"blobs": "--no-blobs", "map_bases": "--map-base"}
@@ -59,3 +61,22 @@ def cache_of(args: argparse.Namespace) -> tuple[str | None, int | None]:
     }
     given = options.parse_values({key: getattr(args, key) for key in parsers}, parsers, flag)
     return given.get("cache_dir"), given.get("cache_size")
+
+
+def add_storage(parser: argparse.ArgumentParser) -> None:
+    meaning = "one of Lance's storage_options, but no secret; repeatable"
+    parser.add_argument("--storage-option", metavar="KEY=VALUE", action="append", help=meaning)
+
+
+def storage_of(args: argparse.Namespace, url: str) -> dict[str, str | None]:
+    """The changes to the environment that the options come to."""
+    given = {}
+    for word in args.storage_option or ():
+        key, has_value, value = (part.strip() for part in word.partition("="))
+        if not (key and has_value):
+            raise UsageError("--storage-option takes KEY=VALUE, such as region=eu-west-1")
+        if is_secret(key):
+            fix = f"set it in the variable {key.upper()}"
+            raise UsageError(f"--storage-option {key}: any user can see a command line; {fix}")
+        given[key] = value
+    return variables_for(url, given) if given else {}

@@ -9,7 +9,7 @@ from ..core.requests import Setup
 from ..errors import UsageError, suggestion
 from ..model import Limits, Policy
 from ..settings import options
-from .selection import add_selection, chosen_in, flag
+from .selection import add_selection, add_storage, chosen_in, flag
 
 
 def add_subject(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +17,7 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
         "table", metavar="TABLE", help="a path, a URL, or with --config a policy's name"
     )
     parser.add_argument("--config", metavar="FILE", help="take the selection and limits from here")
+    add_storage(parser)
     add_selection(parser)
     group = parser.add_argument_group("limits")
     for key, option in options.LIMITS.items():

@@ -1,7 +1,6 @@
 """`prefetchd warm` and `prefetchd verify`."""
 
 import argparse
-from functools import partial
 from typing import Any, Literal
 
 from ..core.requests import Wait
@@ -11,9 +10,9 @@ from ..settings.options import has_own_cache
 from ..settings.units import format_size, printable
 from ..worker.oneshot import ask_worker
 from .flags import add_outcome
-from .output import complain, conclude, failed, pass_on_warnings, print_json
+from .output import conclude, failed, pass_on_warnings, print_json, warn
 from .progress import Progress
-from .selection import add_cache, cache_of
+from .selection import add_cache, cache_of, storage_of
 from .subject import add_subject, read_subject
 
 
@@ -37,7 +36,7 @@ def verify(args: argparse.Namespace) -> None:
 def _once(args: argparse.Namespace, mode: Literal["warm", "verify"]) -> None:
     policy, setup = read_subject(args)
     progress = Progress([TableStatus(policy.name, policy.path).to_json()])
-    cache = cache_of(args)
+    cache, variables = cache_of(args), storage_of(args, policy.path)
 
     def show(statuses: list[TableStatus]) -> None:
         progress.show([status.to_json() for status in statuses])
@@ -47,7 +46,7 @@ def _once(args: argparse.Namespace, mode: Literal["warm", "verify"]) -> None:
             if has_own_cache(policy.path, *cache):
                 from ..job.once import warm_once
 
-                given = policy, setup.limits, cache, partial(complain, "warning")
+                given = policy, setup.limits, cache, variables, warn
                 statuses = [
                     warm_once(
                         *given, verifying=mode == "verify", timeout=args.timeout, progress=show

@@ -8,7 +8,7 @@ import trio
 from ..core.requests import Answer, Count, Forget, Key, Log, Setup, Wait
 from ..errors import PrefetchError, StalledError
 from ..model import TableStatus
-from ..worker.messages import Crash, Frames, Query, Report, Request, frame
+from ..worker.messages import Crash, Frames, Query, Report, Request, Update, frame
 from ..worker.process import WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ class Supervisor:
             getattr(log, message.level)("%s", message.message)
         elif isinstance(message, Crash):
             log.error("%s: a bug in prefetchd", self._label, extra={"trace": message.traceback})
-        else:
+        elif isinstance(message, Update):
             for key, status in message.statuses.items():
                 if status is None:
                     self.statuses.pop(key, None)

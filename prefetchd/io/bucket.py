@@ -1,60 +1,69 @@
 """The `Source` for a table that is named by its URL, or for a directory that is read like one."""
 
+import errno
 import os
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import TypeVar
 
-from ..errors import FileMissingError, PrefetchError, ReadError, UnreachableError
+from ..errors import (
+    FileMissingError,
+    PrefetchError,
+    ReadError,
+    RefusedError,
+    ReplacedError,
+    StoreDownError,
+    StoreError,
+    UnreachableError,
+)
 from ..model import File
 from ..settings.urls import is_url, split_url
-from ..system.bucket import PAGE, Bucket, Object
+from ..system.bucket import HEADS_A_LISTING, PAGE, UNTOLD, Bucket, Names, Object
+from ..system.faults import Outlook, StoreFault
 from ..system.folder import Folder
 from ..system.source import Polling, Source
 from .pool import alive
 
 T = TypeVar("T")
-Listing = dict[str, Object | None] | None
 
 _AT_ONCE = 32
-_HEADS_A_LISTING = 12  # which is what one costs on S3
-_TRIES = 6
+
+
+class MisledError(ReplacedError):
+    """A listing or a HEAD gave another ETag than the GET. Asking again will mend that."""
+
+
+def _failure(fault: StoreFault, path: str) -> PrefetchError:
+    kind: type[PrefetchError] = StoreDownError if fault.outlook is Outlook.PASSING else StoreError
+    kind = RefusedError if fault.is_refusal else kind
+    return kind(f"cannot read {path}: {fault.cause}{fault.fix}", path)
 
 
 class BucketReader(Source):
     """A table may keep files in other buckets. It asks about each object once."""
 
-    def __init__(self, table: str) -> None:
-        url, prefix = split_url(table)
-        self._tries: int | None = _TRIES
-        self._at_once = _AT_ONCE
-        self._is_remote = is_url(table)
-        self._buckets: dict[str, Bucket | Folder] = {url: Bucket(url, _TRIES) if url else Folder()}
+    def __init__(self, table: str, is_patient: bool = False) -> None:
+        """With `is_patient`, it outlasts an outage of any length."""
+        url, self._is_patient = split_url(table)[0], is_patient
+        self._at_once, self._is_remote = _AT_ONCE, is_url(table)
+        self._buckets: dict[str, Bucket | Folder] = {
+            url: Bucket(url, is_patient) if url else Folder()
+        }
         self._objects: dict[str, Object] = {}
-        # Asked along with the probe, since each round trip delays a job's start.
-        self._early = {path: self._listing_soon(path) for path in (table, f"{table}/_versions")}
-        self._buckets[url].probe(prefix)
+        self._used: set[str] = set()  # those of which a byte was read, and which must not change
+        self._doubted: set[str] = set()
 
-    def _listing_soon(self, directory: str) -> "Future[Listing]":
-        future: Future[Listing] = Future()
+    def _learn(self, directory: str, names: Mapping[str, Object | None]) -> None:
+        found = {f"{directory}/{n}": own for n, own in names.items() if own and own.etag != UNTOLD}
+        self._objects |= {path: own for path, own in found.items() if path not in self._objects}
 
-        def ask() -> None:
-            try:
-                future.set_result(self._listing(directory))
-            except PrefetchError as error:
-                future.set_exception(error)
-
-        threading.Thread(target=ask, daemon=True).start()
-        return future
-
-    def _listing(self, directory: str) -> Listing:
+    def _listing(self, directory: str) -> Names | None:
         with self._at(directory) as (bucket, key):
             found = bucket.children(key)
-        self._objects |= {f"{directory}/{n}": own for n, own in (found or {}).items() if own}
+        self._learn(directory, found or {})
         return found
 
     @contextmanager
@@ -63,40 +72,62 @@ class BucketReader(Source):
             raise UnreachableError(f"{path} is not where its table is, so it is not fetched", path)
         url, key = split_url(path)
         if url not in self._buckets:
-            self._buckets[url] = Bucket(url, self._tries)
+            self._buckets[url] = Bucket(url, self._is_patient)
         try:
             yield self._buckets[url], key
         except FileNotFoundError:
             raise FileMissingError(f"{path}: no such object; was it removed?", path) from None
+        except StoreFault as fault:
+            raise _failure(fault, path) from None
         except OSError as error:
-            raise ReadError(f"{path}: {error.strerror}", path) from None
+            if error.errno != errno.ESTALE:
+                raise ReadError(f"{path}: {error.strerror}", path) from None
+            raise self._replaced(self._buckets[url], path) from None
         alive()
 
+    def _replaced(self, bucket: Bucket | Folder, path: str) -> ReplacedError:
+        problem = f"{path} was replaced while it was read; run the command again"
+        if bucket.believes_listings or path in self._used or path in self._doubted:
+            return ReplacedError(problem, path)
+        self._doubted.add(path)
+        self._objects = {
+            own: self._objects[own] for own in self._used.copy() if own in self._objects
+        }
+        return MisledError(problem, path)
+
     def _object(self, path: str) -> Object:
-        if path not in self._objects:
+        if (found := self._objects.get(path)) is None:
             with self._at(path) as (bucket, key):
-                self._objects[path] = bucket.head(key)
-        return self._objects[path]
+                found = self._objects.setdefault(path, bucket.head(key))
+        return found
 
     def stat(self, path: str) -> File:
         found = self._object(path)
         return File(path, found.size, found.mtime_ns, self.for_lance(path))
 
+    def file_signature(self, path: str) -> object | None:
+        with suppress(FileMissingError):
+            return self._object(path)
+        return None
+
     def signature(self, path: str) -> object | None:
-        if path in self._early:
-            return self.names(path)
         if self._is_remote and not is_url(path):
             return os.path.exists(path) or None
-        try:
-            return self._object(path) if split_url(path)[1] else True
-        except FileMissingError:
+        with suppress(RefusedError):  # then reading what lies there will tell
+            if found := not split_url(path)[1] or self.file_signature(path):
+                return found
             with self._at(path) as (bucket, key):
                 return bucket.is_prefix(key) or None
+        return True
 
     def names(self, directory: str) -> list[str] | None:
-        early = self._early.get(directory)
-        found = early.result() if early else self._listing(directory)
-        return None if found is None else list(found)
+        return None if (found := self._listing(directory)) is None else list(found)
+
+    def first_names(self, directory: str) -> tuple[list[str] | None, bool]:
+        with self._at(directory) as (bucket, key):
+            found, is_all = bucket.first_children(key)
+        self._learn(directory, found or {})
+        return None if found is None else list(found), is_all
 
     def walk(self, directory: str) -> list[File]:
         if (found := self._listing(directory)) is None:
@@ -106,18 +137,26 @@ class BucketReader(Source):
         return [*files, *(file for own in inner for file in own)]
 
     def polling(self, directory: str) -> Polling:
-        return Polling(may_probe=True, directory_times=False)
+        return Polling(may_probe=True, directory_times=False, is_priced=self._is_remote)
 
     def read(self, file: File, start: int, stop: int) -> bytes:
-        etag = self._object(file.path).etag
+        try:
+            data = self._read(file, start, stop)
+        except MisledError:
+            data = self._read(file, start, stop)
+        self._used.add(file.path)
+        return data
+
+    def _read(self, file: File, start: int, stop: int) -> bytes:
+        expected = self._object(file.path)
         with self._at(file.path) as (bucket, key):
-            return bytes(bucket.read(key, etag, start, stop)) if stop > start else b""
+            return bytes(bucket.read(key, expected, start, stop)) if stop > start else b""
 
     def each(self, work: Callable[[T], None], items: Sequence[T], path: Callable[[T], str]) -> None:
         unknown = {own for own in map(path, items) if own not in self._objects}
         for directory, count in Counter(own.rpartition("/")[0] for own in unknown).items():
-            if count >= _HEADS_A_LISTING:
-                self._sample(directory, count // _HEADS_A_LISTING)
+            if pages := int(count / HEADS_A_LISTING):
+                self._sample(directory, pages)
         with ThreadPoolExecutor(self._at_once) as pool:
             for _ in pool.map(work, items):
                 alive()
@@ -126,8 +165,7 @@ class BucketReader(Source):
         """Learns of many objects at once. Those that it does not reach are asked for singly."""
         with suppress(PrefetchError), self._at(directory) as (bucket, key):
             for page in islice(bucket.pages(key), pages):
-                found = {f"{directory}/{name}": own for name, own in page.items() if own.size}
-                self._objects |= {p: own for p, own in found.items() if p not in self._objects}
+                self._learn(directory, {name: own for name, own in page.items() if own.size})
                 if len(page) < PAGE:
                     break
 

@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterator
 
 from ..cache import Cache, Entry, NoRoom, bucket_key
-from ..errors import NotCachedError
+from ..errors import NotCachedError, PrefetchError
 from ..model import File, FilePlan, Limits
 from ..ranges import Range, align, split, total
 from ..settings.urls import is_url, split_url
-from ..system.bucket import Bucket
+from ..system.bucket import Bucket, Object
 from ..system.folder import Folder
+from .blame import store_failure
 from .bucket import BucketReader
 
 LONGEST_FETCH = 16 << 20
@@ -20,7 +21,7 @@ LONGEST_FETCH = 16 << 20
 class CachedBucket(BucketReader):
     """What a planner reads is stored, so that it is fetched once."""
 
-    def __init__(self, table: str, cache: Cache | None) -> None:
+    def __init__(self, table: str, cache: Cache | None, is_patient: bool = False) -> None:
         self._table, self._cache = table, cache
         self._lock = threading.Lock()
         self._room = cache.room() if cache else 0  # for a planner's reads, which nobody has claimed
@@ -30,7 +31,7 @@ class CachedBucket(BucketReader):
         self._paid_at = 0.0
         self._asking = 0
         self._answered_at = 0.0
-        super().__init__(table)
+        super().__init__(table, is_patient)
 
     @contextlib.contextmanager
     def _at(self, path: str) -> Iterator[tuple[Bucket | Folder, str]]:
@@ -56,36 +57,43 @@ class CachedBucket(BucketReader):
 
     def outlast_outages(self) -> None:
         """From now on a fault that may pass is retried for as long as it lasts."""
-        self._tries = None
-        for bucket in self._buckets.values():
-            bucket.tries = None
+        self._is_patient = True
+        for bucket in list(self._buckets.values()):
+            bucket.outlast_outages()
 
     def last_fault(self) -> str:
-        return max(bucket.last_fault for bucket in list(self._buckets.values()))
+        return max(bucket.last_fault() for bucket in list(self._buckets.values()))
 
     def for_lance(self, path: str) -> str:
         scheme, _, rest = path.partition("://") if is_url(path) else ("", "", path[1:])
         is_shown = self._table.startswith(f"{scheme}:" if scheme else "/")
         return f"{self.mount_point}/{rest}" if self.mount_point and is_shown else path
 
+    def store_failure(self, path: str, since: float) -> PrefetchError | None:
+        return store_failure(self.mount_point, since) if self.mount_point else None
+
     def entry(self, file: File) -> Entry:
+        return self._entry(file.path, self._object(file.path))
+
+    def _entry(self, path: str, found: Object) -> Entry:
         assert self._cache is not None
-        found = self._object(file.path)
-        key = bucket_key(*split_url(file.path), found.size, found.etag or found.mtime_ns)
-        return self._cache.entry(key, found.size, file.path, self._table)
+        key = bucket_key(*split_url(path), found.size, found.version)
+        return self._cache.entry(key, found.size, path, self._table)
 
     def fill(self, file: File, span: Range) -> None:
         """Gets these whole blocks into the cache."""
 
         def fetch(start: int, stop: int) -> Iterator[memoryview]:
             with self._at(file.path) as (bucket, key):
-                for piece in bucket.stream(key, self._object(file.path).etag, start, stop):
+                for piece in bucket.stream(key, expected, start, stop):
                     self._count(len(piece))
+                    self._used.add(file.path)
                     yield piece
 
         self._pay(span[1] - span[0])
+        expected = self._object(file.path)
         try:
-            self.entry(file).fill(span, fetch)
+            self._entry(file.path, expected).fill(span, fetch)
         except OSError as error:
             why = "has no room for it" if isinstance(error, NoRoom) else f"fails ({error.strerror})"
             problem = f"{file.path}: the cache {why}; free its disk, or give another --cache-dir"
@@ -96,12 +104,12 @@ class CachedBucket(BucketReader):
         entry = self.entry(plan.file)
         entry.cached(entry.shape.numbers(plan.ranges), None, trusting=False)
 
-    def read(self, file: File, start: int, stop: int) -> bytes:
+    def _read(self, file: File, start: int, stop: int) -> bytes:
         with contextlib.suppress(NotCachedError, OSError):
             if self._cache and (data := self._through(self._cache, file, start, stop)) is not None:
                 return data
         self._count(stop - start)
-        return super().read(file, start, stop)
+        return super()._read(file, start, stop)
 
     def _through(self, cache: Cache, file: File, start: int, stop: int) -> bytes | None:
         entry, blocks = self.entry(file), align([(start, stop)], cache.block_size, file.size)

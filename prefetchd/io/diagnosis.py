@@ -4,8 +4,9 @@ import os
 import time
 from typing import Any
 
-from ..errors import BadFileError, NotYetError, from_os_error
+from ..errors import BadFileError, NotYetError
 from ..model import File
+from .blame import explained
 from .mounts import Mount
 from .profiles import Finding
 from .reader import Reader
@@ -90,7 +91,7 @@ def _try_caching(mount: Mount, file: File) -> tuple[bool | None, Finding]:
         absent = profile.missing(file, span)
         absent = profile.probe(file, span) if absent is None else absent
     except OSError as error:
-        return None, Finding("problem", str(from_os_error(error, file.path)))
+        return None, Finding("problem", str(explained(error, file.path)))
     if absent is None:
         message = f"a block of {file.path} took {first:.1f} ms, then {second:.1f} ms"
         return None, Finding("note", f"{message}; a cache answers again in about 1 ms for each MiB")

@@ -5,12 +5,14 @@ import stat
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ..errors import CorruptError, UnreachableError, from_os_error
+from ..errors import CorruptError, PrefetchError, UnreachableError
 from ..model import File, User
 from ..system.source import Polling, Source, is_under
 from .access import Access
+from .blame import explained, store_failure
 from .mounts import Mount, Mounts
 from .pool import Call, alive
+from .profiles import Profile
 from .spread import Spread
 
 T = TypeVar("T")
@@ -81,23 +83,33 @@ class Reader(Source):
                 self._check_allowed(path, real)
                 found = os.lstat(real)
         except OSError as error:
-            raise from_os_error(error, path) from None
+            raise explained(error, path) from None
         alive()
         if not stat.S_ISREG(found.st_mode):
             raise CorruptError(f"{path}: not a regular file", path)
         return File(path, found.st_size, found.st_mtime_ns, path if real == path else real)
 
-    def signature(self, path: str) -> object | None:
+    def signature(self, path: str, is_file: bool = False) -> object | None:
         if self._access:
             self._access.enter(os.path.dirname(path))
         if self._bases is not None and not path.startswith(self._table + "/"):
             self._check_allowed(path, os.path.realpath(path))
-        return self._unless_absent(self.mount_of(path).profile.signature, path)
+        profile = self.mount_of(path).profile
+        return self._unless_absent(lambda own: profile.signature(own, is_file), path)
+
+    def file_signature(self, path: str) -> object | None:
+        return self.signature(path, is_file=True)
 
     def names(self, directory: str) -> list[str] | None:
+        return self._unless_absent(self._to_list(directory).names, directory)
+
+    def first_names(self, directory: str) -> tuple[list[str] | None, bool]:
+        return self._unless_absent(self._to_list(directory).first_names, directory) or (None, True)
+
+    def _to_list(self, directory: str) -> Profile:
         if self._access:
             self._access.read(directory)
-        return self._unless_absent(self.place(directory)[1].profile.names, directory)
+        return self.place(directory)[1].profile
 
     def _unless_absent(self, call: Callable[[str], T], path: str) -> T | None:
         try:
@@ -105,7 +117,7 @@ class Reader(Source):
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise from_os_error(error, path) from None
+            raise explained(error, path) from None
 
     def walk(self, directory: str) -> list[File]:
         files: list[File] = []
@@ -122,7 +134,7 @@ class Reader(Source):
                         else:
                             files.append(self.stat(entry.path))
             except OSError as error:
-                raise from_os_error(error, parent) from None
+                raise explained(error, parent) from None
             if len(files) > MAX_WALKED_FILES:
                 problem = f"over {MAX_WALKED_FILES} files, which is the limit"
                 raise CorruptError(f"{directory}: {problem}", directory)
@@ -137,7 +149,7 @@ class Reader(Source):
             with mount.slots.taken(self.call):
                 return self._read(mount, file, start, stop)
         except OSError as error:
-            raise from_os_error(error, file.path) from None
+            raise explained(error, file.path) from None
 
     def _read(self, mount: Mount, file: File, start: int, stop: int) -> bytes:
         return mount.profile.read(file, (start, stop))
@@ -151,6 +163,9 @@ class Reader(Source):
                 mount = self.place(self._table)[1]  # `work` will meet the same error
             by_mount.setdefault(mount, []).append(item)
         Spread(self.call, work).run(by_mount)
+
+    def store_failure(self, path: str, since: float) -> PrefetchError | None:
+        return store_failure(path, since)
 
     def mapped_bases(self, table: str) -> tuple[tuple[str, str], ...]:
         mount = self.place(table)[1]

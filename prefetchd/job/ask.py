@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from ..core.requests import Settled
 from ..model import Policy, Selection
+from ..settings.urls import as_written
+from ..system.launch import Variables
 from ..worker.messages import Opened
 from .report import Account
 
@@ -26,6 +28,7 @@ class Ask:
     socket_path: str | None
     cache_dir: str | None
     cache_size: int | None
+    variables: Variables = field(default_factory=dict)  # that its storage options come to
     # For the job's own mount, which ends when the first of these is closed in every process.
     lifeline: tuple[socket.socket, socket.socket] | None = None
     began: float = field(default_factory=time.monotonic)
@@ -58,4 +61,4 @@ def pinned(path: str, selection: Selection, settled: Settled) -> Policy:
 
 
 def unviewed(path: str, settled: Settled) -> Opened:
-    return Opened(f"{path}/tree/{settled.branch}" if settled.branch else path, None)
+    return Opened(as_written(f"{path}/tree/{settled.branch}" if settled.branch else path), None)

@@ -19,7 +19,7 @@ from ..worker.oneshot import OwnWorker
 from . import locks
 from .ask import REPORT_SECONDS, Ask, Json, Progress, Warn, unviewed
 from .mount import OwnMount, has_fuse
-from .report import Account
+from .report import UNCACHED, Account
 
 _RESTART_SECONDS = 20.0
 _LONGEST_REST_SECONDS = 30.0
@@ -40,7 +40,7 @@ class FromBucket:
         self._cache = self._place.directory, ask.cache_size
         if self._place.note:
             warn(self._place.note)
-        self._worker, self._ids = OwnWorker(None), itertools.count()
+        self._worker, self._ids = OwnWorker(None, ask.variables, warn), itertools.count()
         self._mount: OwnMount | None = None
         self._opened: Opened = Opened(url, None)
         self._lock: int | None = None
@@ -49,7 +49,7 @@ class FromBucket:
         self._rest_until, self._rest_seconds = 0.0, 0.1
         if has_fuse():
             with contextlib.suppress(OSError):  # such as no directory to mount on
-                self._mount = OwnMount(url, *self._cache, ask.lifeline)
+                self._mount = OwnMount(url, *self._cache, ask.variables, ask.lifeline)
 
     def _query(
         self,
@@ -62,8 +62,9 @@ class FromBucket:
         return self._worker.ask(query, timeout, progress)
 
     def settle(self) -> "FromBucket":
+        left = self._ask.seconds_left()
         self.settled: Settled = self._query(
-            "settle", self._ask.seconds_left(), *self._cache, Limits()
+            "settle", left, *self._cache, Limits(), left is not None
         )
         return self
 
@@ -129,6 +130,7 @@ class FromBucket:
 
     def tend(self) -> None:
         """A worker or a mount that has died is replaced, but ever later if they keep dying."""
+        self._relay_warnings()
         if time.monotonic() < self._rest_until:
             return
         if has_died := bool(self._mount and self._mount.revive()):
@@ -139,18 +141,23 @@ class FromBucket:
             has_died, self._must_resume = True, bool(self._opened.directory)
             self._earlier_bytes += self._worker.read_bytes
             self._worker.close()
-            self._worker = OwnWorker(None)
+            self._worker = OwnWorker(None, self._ask.variables, self._warn)
         if has_died:
             self._rest_until = time.monotonic() + self._rest_seconds
             self._rest_seconds = min(2 * self._rest_seconds, _LONGEST_REST_SECONDS)
         if self._must_resume:
-            self._query("settle", _RESTART_SECONDS, *self._cache, Limits())
+            self._query("settle", _RESTART_SECONDS, *self._cache, Limits(), True)
             self._must_resume = False
             self._query("open", _RESTART_SECONDS, self._point, False, self._opened.directory)
 
+    def _relay_warnings(self) -> None:
+        for warning in self._mount.warnings() if self._mount else ():
+            self._warn(warning)
+
     def account(self) -> Account:
         if not self._opened.directory:
-            return Account(notes=["the job read the table uncached"])
+            return UNCACHED
+        self._relay_warnings()
         stats, unselected, fault = self._mount.stats() if self._mount else {}, list[str](), ""
         with contextlib.suppress(PrefetchError):
             fault = self._query("fault", REPORT_SECONDS) or stats.get("last_fault", "")

@@ -17,7 +17,7 @@ from typing import Any
 from ..errors import MountError, os_error
 from ..mount import mountpoint
 from ..system import attributes
-from ..system.launch import last_words, python_running
+from ..system.launch import LOGGED, Variables, environment, last_words, news, python_running
 from . import locks
 
 _PREFIX, _POINT = "prefetchd-job-", "mnt"
@@ -61,7 +61,8 @@ class OwnMount:
         url: str,
         cache_dir: str,
         cache_size: int | None,
-        lifeline: tuple[socket.socket, socket.socket] | None,
+        variables: Variables,
+        lifeline: tuple[socket.socket, socket.socket] | None = None,
     ) -> None:
         runtime = os.environ.get("XDG_RUNTIME_DIR", "")
         runtime = os.path.realpath(
@@ -76,6 +77,7 @@ class OwnMount:
             raise os_error(errno.ENOLCK)
         self._lock, self.point = lock, f"{directory}/{_POINT}"
         self._words = [url, self.point, cache_dir, str(cache_size or 0)]
+        self._environment = environment(variables)
         self._link, self._theirs = lifeline or socket.socketpair()
         os.mkdir(self.point)
         self._start()
@@ -89,6 +91,7 @@ class OwnMount:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             pass_fds=[self._lock],
+            env=self._environment,
             cwd="/",
             start_new_session=True,
         )
@@ -96,15 +99,19 @@ class OwnMount:
     def await_mounting(self, timeout: float | None) -> None:
         """Raises MountError with the reason why there will be none."""
         seconds = _STARTING_SECONDS if timeout is None else min(max(timeout, 1), _STARTING_SECONDS)
-        deadline, news = time.monotonic() + seconds, select.poll()
-        news.register(self._link, select.POLLIN)
-        while not news.poll(20):
+        deadline, link = time.monotonic() + seconds, select.poll()
+        link.register(self._link, select.POLLIN)
+        while not link.poll(20):
             if self._server.poll() is not None or time.monotonic() > deadline:
                 self._server.kill()
                 said = last_words(self._server).splitlines()
                 raise MountError("; ".join(said[-2:]) or "the mount did not start in time")
         self._link.recv(1)
-        last_words(self._server)
+
+    def warnings(self) -> list[str]:
+        """Those that it has logged since the last call."""
+        lines = news(self._server).splitlines()
+        return [line.removeprefix(LOGGED) for line in lines if line.startswith(LOGGED)]
 
     def stats(self) -> dict[str, Any]:
         """Empty if it has died, or does not answer."""
@@ -121,6 +128,7 @@ class OwnMount:
     def revive(self) -> bool:
         """Mounts it again if its server has died. Tells whether that was so."""
         if has_died := self._server.poll() is not None:
+            last_words(self._server)
             mountpoint.detach(self.point)
             os.makedirs(self.point, exist_ok=True)
             self._start()

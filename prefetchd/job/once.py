@@ -8,6 +8,7 @@ from typing import Any
 from ..cache.places import cache_directory
 from ..errors import MountError, NotYetError, UsageError
 from ..model import Limits, Policy, Selection, TableStatus
+from ..system.launch import Variables
 from ..worker.messages import Query
 from ..worker.oneshot import OwnWorker
 from .ask import Warn
@@ -20,6 +21,7 @@ def warm_once(
     policy: Policy,
     limits: Limits,
     cache: CacheOptions,
+    variables: Variables,
     warn: Warn,
     *,
     verifying: bool = False,
@@ -31,10 +33,9 @@ def warm_once(
     place, began = cache_directory(cache[0]), time.monotonic()
     if place.note:
         warn(place.note)
-    with contextlib.closing(OwnWorker(None)) as worker:
-        settled = worker.ask(
-            Query(0, "settle", policy, (place.directory, cache[1], limits)), timeout
-        )
+    with contextlib.closing(OwnWorker(None, variables, warn)) as worker:
+        details = place.directory, cache[1], limits, timeout is not None
+        settled = worker.ask(Query(0, "settle", policy, details), timeout)
         if settled.not_yet:
             raise NotYetError(settled.not_yet, policy.path)
         left = timeout and max(began + timeout - time.monotonic(), 0)
@@ -42,17 +43,19 @@ def warm_once(
     return status
 
 
-def diagnose(table: str, cache: CacheOptions, timeout: float | None) -> dict[str, Any]:
+def diagnose(
+    table: str, cache: CacheOptions, variables: Variables, timeout: float | None
+) -> dict[str, Any]:
     """Makes a real mount, since only that shows whether a container allows one."""
     place, subject = cache_directory(cache[0]), Policy(table, table, Selection(), literal=True)
-    with contextlib.closing(OwnWorker(None)) as worker:
+    with contextlib.closing(OwnWorker(None, variables)) as worker:
         query = Query(0, "examine", subject, (place.directory, cache[1]))
         report: dict[str, Any] = worker.ask(query, timeout)
     report |= {"path": table, "kind": "job", "cache_dir": place.directory, "fuse": True}
     notes = [{"level": "note", "message": place.note, "fix": None}] if place.note else []
     try:
         require_fuse()
-        with contextlib.closing(OwnMount(table, place.directory, cache[1], None)) as mount:
+        with contextlib.closing(OwnMount(table, place.directory, cache[1], variables)) as mount:
             mount.await_mounting(timeout)
     except (MountError, OSError) as error:
         message = "a job here gets no FUSE, so it starts once its columns are cached"

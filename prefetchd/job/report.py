@@ -16,6 +16,9 @@ class Account(NamedTuple):
     notes: Sequence[str] = ()
 
 
+UNCACHED = Account(notes=["the job read the table uncached"])
+
+
 class Report(NamedTuple):
     account: Account
     selected: Sequence[str]

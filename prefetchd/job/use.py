@@ -7,13 +7,24 @@ import time
 from collections.abc import Callable
 
 from ..control import client
-from ..errors import NoDaemonError, NotYetError, PrefetchError, TimedOutError
+from ..errors import (
+    CacheError,
+    MountError,
+    NoDaemonError,
+    NotYetError,
+    PrefetchError,
+    RefusedError,
+    StoreDownError,
+    TimedOutError,
+)
 from ..model import Table
 from ..settings.options import absolute_path, has_own_cache
 from ..settings.sockets import socket_path
+from ..settings.urls import is_cacheable, is_url
 from .ask import Ask, Json, Progress, Warmer, Warn
 from .bucket import FromBucket
 from .report import Account, Report
+from .uncached import Uncached, ask_lance
 from .warmers import ByDaemon, ByItself, Helper
 
 _TEND_SECONDS = 0.3
@@ -36,12 +47,9 @@ class Use:
     def start(self, progress: Progress) -> Table:
         """Call `close` even if this fails."""
         if self._has_own_cache:
-            bucket = self._cleanup.enter_context(
-                contextlib.closing(FromBucket(self._ask, self._warn))
-            )
-            self._warmer = warmer = self._settle(bucket.settle, lambda _: None)
+            self._warmer = warmer = self._from_its_origin()
         else:
-            helper = Helper()
+            helper = Helper(self._warn)
             self._cleanup.callback(lambda: helper.worker.close())
             self._warmer = warmer = self._settle(lambda: self._choose(helper), lambda w: w.close())
             self._cleanup.callback(warmer.close)
@@ -51,7 +59,29 @@ class Use:
         self.tables = warmer.waited
         self._note(self.tables)
         self._tender.start()
-        return Table(path, warmer.settled.version, warmer.settled.branch)
+        return Table(path, warmer.settled.version or None, warmer.settled.branch)
+
+    def _from_its_origin(self) -> Warmer:
+        """Wherever Lance can open a URL and we cannot, the job runs uncached."""
+        ask = self._ask
+        if is_url(ask.table) and not is_cacheable(ask.table):
+            why = f"prefetchd cannot cache {ask.table.strip().partition(':')[0]}:// URLs"
+            if ask.wait:
+                raise CacheError(f"{why}; drop --wait to run the job on the URL")
+            return Uncached(ask, why)
+        with contextlib.ExitStack() as attempt:
+            bucket = attempt.enter_context(contextlib.closing(FromBucket(ask, self._warn)))
+            try:
+                self._settle(bucket.settle, lambda _: None)
+            except (MountError, RefusedError) as error:
+                if ask.wait or isinstance(error, StoreDownError) or not is_url(ask.table):
+                    raise
+                try:
+                    return Uncached(ask, str(error), ask_lance(ask, is_a_trial=True))
+                except PrefetchError:
+                    raise error from None
+            self._cleanup.push(attempt.pop_all())
+        return bucket
 
     @property
     def variables(self) -> dict[str, str]:
@@ -108,7 +138,7 @@ class Use:
 
     def _tend(self) -> None:
         while not self._ended.wait(_TEND_SECONDS):
-            with contextlib.suppress(PrefetchError, OSError, ValueError):
+            with contextlib.suppress(PrefetchError, OSError, ValueError, Warning):
                 self._warmer.tend()
             self._note(self._warmer.tables())
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import time
 from collections.abc import Mapping
+from math import inf
 from typing import Any
 
 from ..control import client
@@ -15,17 +16,20 @@ from ..settings.options import parse_selection
 from ..worker.messages import Opened, Query
 from ..worker.oneshot import OwnWorker
 from . import locks
-from .ask import REPORT_SECONDS, Ask, Json, Progress, pinned, unviewed
+from .ask import REPORT_SECONDS, Ask, Json, Progress, Warn, pinned, unviewed
 from .report import Account
 
 _RETRY_SECONDS = 2.0
+_OUTAGE_SECONDS, _OUTAGE_REST_SECONDS = 5.0, 60.0
 _POLL_SECONDS = 30.0  # its version is pinned, so a poll could only find it cleaned up
 
 
 class Helper:
     """The job's own worker, which alone touches the mount. One that dies is replaced."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Warn) -> None:
+        self._warn, self._outage_due = warn, 0.0
+        self._watched: Policy | None = None  # the table whose mount is asked about outages
         self._setup = Setup(Limits(), {"/": Limits()}, mode="follow", poll=_POLL_SECONDS)
         self.worker = OwnWorker(self._setup)
         self._ids = itertools.count()
@@ -51,10 +55,20 @@ class Helper:
             self.worker.close()
             self.worker = OwnWorker(self._setup)
 
+    def tell_of_outages(self) -> None:
+        """A job that reads through the mount just waits meanwhile."""
+        if self._watched and (now := time.monotonic()) > self._outage_due:
+            self._outage_due = now + _OUTAGE_REST_SECONDS  # also if the mount hangs
+            if outage := self.query("outage", self._watched, 1):
+                self._warn(outage)
+            else:
+                self._outage_due = inf if outage is None else now + _OUTAGE_SECONDS
+
     def start_counting(self, path: str, seconds_left: float | None) -> None:
+        self._watched = Policy(path, path, Selection())
         with contextlib.suppress(PrefetchError):
             timeout = min(REPORT_SECONDS, seconds_left or REPORT_SECONDS)
-            self._fetched_before = self.query("fetched", Policy(path, path, Selection()), timeout)
+            self._fetched_before = self.query("fetched", self._watched, timeout)
 
     def account(self, subject: Policy) -> Account:
         before, after, unselected = self._fetched_before, None, []
@@ -94,6 +108,7 @@ class ByItself:
 
     def tend(self) -> None:
         self._helper.tend()
+        self._helper.tell_of_outages()
 
     def account(self) -> Account:
         return self._helper.account(self.subject)
@@ -190,6 +205,8 @@ class ByDaemon:
                 with contextlib.suppress(PrefetchError):
                     self._connection.open(self._request)
                     self._retry_at = time.monotonic() + _RETRY_SECONDS  # should it refuse
+        with contextlib.suppress(PrefetchError):
+            self._helper.tell_of_outages()
 
     def account(self) -> Account:
         account = self._helper.account(self.subject)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from ..errors import os_error
 from ..system.mountinfo import current_mount
-from .origin import ACL, Entry, Path, unused_name
+from .origin import ACL, Entry, Listing, Path, unused_name
 
 
 def _entry(found: os.stat_result) -> Entry:
@@ -69,14 +69,14 @@ class Directory:
                     raise
         return _entry(found)
 
-    def look(self, path: Path, known: Entry | None) -> Entry:
+    def look(self, path: Path, known: Entry | None, is_file: bool = False) -> Entry:
         with self._directory(path[:-1]) as directory:
             return self._look_in(directory, path[-1] if path else b".")
 
     def ping(self, directory: Path) -> None:
         self.look((*directory, unused_name().encode()), None)
 
-    def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
+    def listing(self, path: Path, known: dict[bytes, bool], is_first: bool) -> Listing:
         entries: dict[bytes, Entry | None] = {}
         with self._directory(path) as directory, contextlib.ExitStack() as stack:
             fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=directory)
@@ -86,10 +86,10 @@ class Directory:
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     same = known.get(name) == item.is_dir(follow_symlinks=False)
                     entries[name] = None if same else self._look_in(directory, name)
-        return entries
+        return Listing(entries)
 
-    def sample(self, path: Path, pages: int, seconds: float) -> tuple[dict[bytes, Entry], bool]:
-        return {}, True
+    def sample(self, path: Path, pages: float, seconds: float) -> Listing:
+        return Listing({})
 
     def identity(self, path: Path, entry: Entry, block_size: int) -> object:
         # The ctime tells a file from a copy put in its place with the same size and mtime.
@@ -98,8 +98,8 @@ class Directory:
     def name_of(self, path: Path) -> str:
         return os.path.join(self.name, *map(os.fsdecode, path))
 
-    def trouble(self) -> str:
-        return ""
+    def trouble(self) -> dict[str, object]:
+        return {"last_fault": ""}
 
     def read(self, path: Path, entry: Entry, start: int, stop: int) -> memoryview:
         if self._own.buffer is None or len(self._own.buffer) < stop - start:

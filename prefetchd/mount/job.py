@@ -1,15 +1,17 @@
 """A job's own mount. Its arguments: a table, a mount point, a cache, and its size or 0.
 
 It sends one byte on its stdin, which is a socket, once it is mounted, and ends when that closes.
+Its warnings go to stderr.
 """
 
 import contextlib
+import logging
 import os
 import sys
 import threading
 from typing import NoReturn
 
-from ..system.launch import ignore_notices
+from ..system.launch import LOGGED, ignore_notices
 
 _REVALIDATE_SECONDS = 60.0  # a job's version never changes
 
@@ -33,13 +35,15 @@ def _serve(url: str, point: str, cache_dir: str, cache_size: str) -> None:
     from . import mountpoint
     from .objects import Buckets, Objects, Owner
     from .session import Session
+    from .tree import Freshness
 
     async def serve() -> None:
         async with session.mounted():
             with contextlib.suppress(OSError):  # the job has gone already
                 os.write(0, b"\n")
-                with open(os.devnull, "w") as nowhere:  # since nobody reads on
-                    os.dup2(nowhere.fileno(), 2)
+                os.set_blocking(2, False)  # whoever reads it may be stopped
+                logging.basicConfig(format=f"{LOGGED}%(message)s")
+                logging.raiseExceptions = False
                 threading.Thread(target=origin.connect, daemon=True).start()
                 while True:
                     await trio.lowlevel.wait_readable(0)
@@ -51,7 +55,7 @@ def _serve(url: str, point: str, cache_dir: str, cache_size: str) -> None:
     cache = Cache(cache_dir, int(cache_size) or None)
     owner = Owner(os.geteuid(), os.getegid(), 0o077)
     origin = Objects("/", owner, url) if url.startswith("/") else Buckets(url, owner)
-    session = Session(point, origin, origin.look((), None), cache, _REVALIDATE_SECONDS)
+    session = Session(point, origin, origin.look((), None), cache, Freshness(_REVALIDATE_SECONDS))
     trio.run(serve)
     with contextlib.suppress(OSError):
         os.rmdir(point)

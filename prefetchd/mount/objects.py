@@ -8,17 +8,20 @@ import re
 import stat
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from math import inf
 from typing import NamedTuple
 
 from ..errors import MountError, os_error
 from ..settings.urls import split_url
-from ..system.bucket import PAGE, Bucket, Object
+from ..system.bucket import PAGE, UNTOLD, Bucket, Object
 from ..system.faults import StoreFault
 from ..system.folder import Folder
-from .origin import Entry, Path, unused_name
+from .origin import Entry, Listing, Path, unused_name
 
 log = logging.getLogger(__name__)
+_COMPLAINT_SECONDS = 60.0
 
 
 class Owner(NamedTuple):
@@ -37,20 +40,25 @@ def _directory(owner: Owner) -> Entry:
 class Objects:
     is_bucket = True
 
-    def __init__(self, url: str, owner: Owner, start: str = "") -> None:
-        """The directory `start`, and those above it, are taken to exist without asking."""
-        self.name, self._owner = url, owner
+    def __init__(self, url: str, owner: Owner, start: str | None = None) -> None:
+        """The directory `start`, and those above it, are taken to exist without asking.
+
+        It is given for a job, whose keys need not be allowed to list.
+        """
+        self.name, self._owner, self._may_guess = url, owner, start is not None
         self._url, self._prefix = split_url(url)
-        self._start = tuple(name.encode() for name in start.split("/") if name)
+        self._start = tuple(name.encode() for name in (start or "").split("/") if name)
         self._directory = _directory(owner)
         self._helpers = ThreadPoolExecutor(32)
         self._client: Bucket | Folder | None = None if self._url else Folder()
         self._connecting = threading.Lock()
+        self._failure: dict[str, object] = {}
+        self._complained_at: dict[tuple[int, str], float] = {}  # by status and code
 
     def connect(self) -> Bucket | Folder:
         """Asks the store nothing. Raises MountError."""
         with self._connecting:
-            self._client = self._client or Bucket(self._url)
+            self._client = self._client or Bucket(self._url, is_patient=self._may_guess)
             return self._client
 
     @property
@@ -62,8 +70,34 @@ class Objects:
             raise os_error(errno.EIO) from None
 
     def probe(self) -> bool:
-        """Whether anything lies there. Raises MountError."""
-        return self.connect().probe(self._prefix)
+        """Whether anything lies there. Raises MountError. After it, outages are waited out."""
+        bucket = self.connect()
+        try:
+            has_any = bucket.is_prefix(self._prefix)
+        except StoreFault as fault:
+            problem = f"cannot list {self.name}: {fault.cause}{fault.fix}"
+            raise MountError(problem, self.name) from None
+        except FileNotFoundError:
+            has_any = False
+        bucket.outlast_outages()
+        return has_any
+
+    @contextlib.contextmanager
+    def _explaining(self, path: Path, is_new: bool) -> Iterator[None]:
+        """A reader gets only an errno, so the reason goes to the log and the statistics.
+
+        A refusal is EACCES only if `is_new`: keys that expire must not take away what is known.
+        """
+        try:
+            yield
+        except StoreFault as fault:
+            message = f"cannot read {self.name_of(path)}: {fault.cause}{fault.fix}"
+            self._failure = {"message": message, "is_refusal": fault.is_refusal, "at": time.time()}
+            now, kind = time.monotonic(), (fault.status, fault.code)
+            if now > self._complained_at.get(kind, -inf) + _COMPLAINT_SECONDS:
+                self._complained_at[kind] = now
+                log.warning("%s", message)
+            raise os_error(errno.EACCES if is_new and fault.is_refusal else errno.EIO) from None
 
     def _key(self, path: Path) -> str:
         try:
@@ -75,49 +109,61 @@ class Objects:
         if found is None:
             return self._directory
         (uid, gid, umask), (size, ns, etag) = self._owner, found
-        return Entry(stat.S_IFREG | 0o444 & ~umask, 1, uid, gid, size, ns, ns, ns, etag)
+        mode = stat.S_IFREG | 0o444 & ~umask
+        return Entry(mode, 1, uid, gid, size, ns, ns, ns, etag, is_guess=etag == UNTOLD)
 
     def _is_given(self, path: Path) -> bool:
         return path == self._start[: len(path)]
 
-    def look(self, path: Path, known: Entry | None) -> Entry:
+    def look(self, path: Path, known: Entry | None, is_file: bool = False) -> Entry:
         """A key that is also a prefix is a directory."""
         if self._is_given(path):
             return self._directory
         bucket, key = self._bucket, self._key(path)
-        if known is self._directory:
-            return self._entry(None if bucket.is_prefix(key) else bucket.head(key))
-        if known is not None:
+        is_known_file = known is not None and stat.S_ISREG(known.mode)
+        with self._explaining(path, is_new=known is None):
+            if not (is_file or is_known_file):
+                return self._look_both_ways(bucket, key, is_directory=known is self._directory)
             try:
                 return self._entry(bucket.head(key))
             except FileNotFoundError:
-                if bucket.is_prefix(key):
+                if not is_file and bucket.is_prefix(key):
                     return self._directory
                 raise
-        head = self._helpers.submit(bucket.head, key)
+
+    def _look_both_ways(self, bucket: Bucket | Folder, key: str, is_directory: bool) -> Entry:
+        head = None if is_directory else self._helpers.submit(bucket.head, key)
         try:
-            return self._entry(None if bucket.is_prefix(key) else head.result())
+            if bucket.is_prefix(key):
+                return self._directory
         except StoreFault as fault:
-            # Only for a new name: keys that expire must not take away what is known and cached.
-            raise OSError(errno.EACCES, "") if fault.status == 403 else fault from None
+            if not (fault.is_refusal and head):
+                raise
+            if self._may_guess and isinstance(head.exception(), FileNotFoundError | StoreFault):
+                return self._directory._replace(is_guess=True)  # what lies under it will tell
+        return self._entry(head.result() if head else bucket.head(key))
 
     def ping(self, directory: Path) -> None:
         self._bucket.head(self._key((*(directory or self._start), unused_name().encode())))
 
-    def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
-        found = self._bucket.children(self._key(path))
+    def listing(self, path: Path, known: dict[bytes, bool], is_first: bool) -> Listing:
+        bucket, key = self._bucket, self._key(path)
+        with self._explaining(path, is_new=not known):
+            found, is_all = bucket.first_children(key) if is_first else (bucket.children(key), True)
         if found is None and not self._is_given(path):
             raise os_error(errno.ENOENT)
-        return {name.encode(): self._entry(own) for name, own in (found or {}).items()}
+        entries = {name.encode(): self._entry(own) for name, own in (found or {}).items()}
+        told = {n: None if e.is_guess and known.get(n) is False else e for n, e in entries.items()}
+        return Listing(told, is_all)
 
-    def sample(self, path: Path, pages: int, seconds: float) -> tuple[dict[bytes, Entry], bool]:
+    def sample(self, path: Path, pages: float, seconds: float) -> Listing:
         found: dict[str, Object] = {}
-        deadline, is_all = time.monotonic() + seconds, True
-        for page in self._bucket.pages(self._key(path)):
+        deadline, is_all, count = time.monotonic() + seconds, True, 0
+        for count, page in enumerate(self._bucket.pages(self._key(path)), 1):
             found |= page
             if len(page) < PAGE:
                 break
-            if len(found) >= pages * PAGE or time.monotonic() > deadline:
+            if count >= pages or time.monotonic() > deadline:
                 is_all = False
                 break
         directories = {key.partition("/")[0] for key in found if "/" in key}
@@ -125,10 +171,12 @@ class Objects:
         files = (
             n for n, own in found.items() if own.size and "/" not in n and n not in directories
         )
-        return {name.encode(): self._entry(found[name]) for name in files if name}, is_all
+        return Listing({n.encode(): self._entry(found[n]) for n in files if n}, is_all, count)
 
     def read(self, path: Path, entry: Entry, start: int, stop: int) -> memoryview:
-        return self._bucket.read(self._key(path), str(entry.serial), start, stop)
+        expected = Object(entry.size, entry.mtime_ns, str(entry.serial))
+        with self._explaining(path, is_new=True):
+            return self._bucket.read(self._key(path), expected, start, stop)
 
     def identity(self, path: Path, entry: Entry, block_size: int) -> object:
         version = entry.serial or entry.mtime_ns
@@ -137,8 +185,13 @@ class Objects:
     def name_of(self, path: Path) -> str:
         return f"{self._url}/{self._key(path)}"
 
-    def trouble(self) -> str:
-        return self._client.last_fault if self._client else ""
+    def trouble(self) -> dict[str, object]:
+        client, failure = self._client, self._failure
+        return {
+            "last_fault": failure.get("message") or (client.last_fault() if client else ""),
+            "last_failure": failure,
+            "outage": client.outage() if client else "",
+        }
 
 
 class Buckets:
@@ -160,25 +213,25 @@ class Buckets:
 
     def _of(self, path: Path) -> Objects:
         if (found := self._buckets.get(path[0])) is None:
-            if not re.fullmatch(rb"\w[\w.-]*", path[0]):
+            if not re.fullmatch(rb"\w[\w.@-]*", path[0]):
                 raise os_error(errno.ENOENT)
             url = f"{self._scheme}://{os.fsdecode(path[0])}"
-            found = self._buckets.setdefault(path[0], Objects(url, self._owner))
+            found = self._buckets.setdefault(path[0], Objects(url, self._owner, ""))
         return found
 
-    def look(self, path: Path, known: Entry | None) -> Entry:
-        return self._of(path).look(path[1:], known) if path else self._top
+    def look(self, path: Path, known: Entry | None, is_file: bool = False) -> Entry:
+        return self._of(path).look(path[1:], known, is_file) if path else self._top
 
     def ping(self, directory: Path) -> None:
         self._first.ping(())
 
-    def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
+    def listing(self, path: Path, known: dict[bytes, bool], is_first: bool) -> Listing:
         if path:
-            return self._of(path).listing(path[1:], known)
-        return {name: self.look((name,), None) for name in list(self._buckets)}
+            return self._of(path).listing(path[1:], known, is_first)
+        return Listing({name: self.look((name,), None) for name in list(self._buckets)})
 
-    def sample(self, path: Path, pages: int, seconds: float) -> tuple[dict[bytes, Entry], bool]:
-        return self._of(path).sample(path[1:], pages, seconds) if path else ({}, True)
+    def sample(self, path: Path, pages: float, seconds: float) -> Listing:
+        return self._of(path).sample(path[1:], pages, seconds) if path else Listing({})
 
     def read(self, path: Path, entry: Entry, start: int, stop: int) -> memoryview:
         return self._of(path).read(path[1:], entry, start, stop)
@@ -189,5 +242,6 @@ class Buckets:
     def name_of(self, path: Path) -> str:
         return self._of(path).name_of(path[1:]) if path else self.name
 
-    def trouble(self) -> str:
-        return next(filter(None, (own.trouble() for own in list(self._buckets.values()))), "")
+    def trouble(self) -> dict[str, object]:
+        troubles = [own.trouble() for own in list(self._buckets.values())]
+        return next((own for own in troubles if own["last_fault"]), troubles[0])

@@ -89,7 +89,8 @@ class Operations(pyfuse3.Operations):
         node = parent.children.get(name)
         if node is None or not (seconds := self._tree.fresh_for(node)):
             with self.callers.waiting(ctx.pid):
-                node, seconds = await self._tree.lookup(parent, name), self._tree.trust
+                node = await self._tree.lookup(parent, name)
+            seconds = 0 if node.entry.is_guess else self._tree.trust
         node.references += 1
         return self._attributes(node, seconds)
 
@@ -148,18 +149,23 @@ class Operations(pyfuse3.Operations):
     @_replying
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         handle = self._files[fh]
+        node = handle.node = handle.node.successor or handle.node
         self._xattrs.unkept_reads.note(handle, off, size)
         if not handle.is_ours:
             self._blocks.fetches.job_read_at = time.monotonic()
         if (data := self._blocks.hit(handle, off, size)) is not None:
+            node.has_served = True
             return cast(bytes, data)  # any buffer will do
         try:
             with self.callers.waiting(handle.opener, handle.session):
-                return cast(bytes, await self._blocks.read(handle, off, size))
+                late = await self._blocks.read(handle, off, size)
         except OSError as error:
-            if error.errno == errno.ESTALE:
-                await self._tree.revalidate(handle.node)  # so that the next open gets the new file
-            raise
+            if error.errno != errno.ESTALE or not await self._tree.replace(node):
+                raise
+        if node.successor:
+            return await self.read(fh, off, size)
+        node.has_served = True
+        return cast(bytes, late)
 
     async def release(self, fh: FileHandleT) -> None:
         self._files.pop(fh, None)

@@ -1,6 +1,7 @@
 """What the mount asks of its origin, be that a directory or a bucket."""
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 Path = tuple[bytes, ...]  # names, from the origin's root
@@ -23,6 +24,13 @@ class Entry(NamedTuple):
     serial: int | str  # its inode number, or its ETag
     link: bytes | None = None
     acl: bytes | None = None
+    is_guess: bool = False  # the origin did not tell enough, so it is to be asked again
+
+
+class Listing(NamedTuple):
+    entries: Mapping[bytes, Entry | None]
+    is_all: bool = True
+    pages: int = 1
 
 
 class Origin(Protocol):
@@ -31,16 +39,20 @@ class Origin(Protocol):
     name: str
     is_bucket: bool  # then a listing tells all about each file, and each answer is the store's
 
-    def look(self, path: Path, known: Entry | None) -> Entry: ...
+    def look(self, path: Path, known: Entry | None, is_file: bool = False) -> Entry:
+        """With `is_file`, a directory of that name may be overlooked."""
 
     def ping(self, directory: Path) -> None:
         """Asks something cheap that no cache can answer."""
 
-    def listing(self, path: Path, known: dict[bytes, bool]) -> dict[bytes, Entry | None]:
-        """`known` names, each with whether it is a directory, may be answered with None."""
+    def listing(self, path: Path, known: dict[bytes, bool], is_first: bool) -> Listing:
+        """`known` names, each with whether it is a directory, may be answered with None.
 
-    def sample(self, path: Path, pages: int, seconds: float) -> tuple[dict[bytes, Entry], bool]:
-        """The files of a directory that so many requests show in time, and whether that is all."""
+        With `is_first`, those that sort first will do.
+        """
+
+    def sample(self, path: Path, pages: float, seconds: float) -> Listing:
+        """The files of a directory that so many requests show in time."""
 
     def read(self, path: Path, entry: Entry, start: int, stop: int) -> memoryview:
         """Valid until this thread's next read. Raises ESTALE if the file is not that entry's."""
@@ -51,5 +63,5 @@ class Origin(Protocol):
     def name_of(self, path: Path) -> str:
         """Its URL or path at the origin. Never blocks."""
 
-    def trouble(self) -> str:
-        """The last fault that readers were not told the cause of. Never blocks."""
+    def trouble(self) -> dict[str, object]:
+        """For the statistics: the faults whose cause readers were not told. Never blocks."""

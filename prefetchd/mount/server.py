@@ -24,6 +24,7 @@ from .kept import KeptBlocks
 from .objects import Objects, Owner
 from .origin import Origin
 from .session import Session
+from .tree import Freshness
 from .views import Views
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Settings:
     keep_for: float
     idle_after: float
     slowed: tuple[float, int] | None  # latency, and bytes a second
+    write_once: tuple[str, ...] = ("*.lance", "*.blob", "*/_deletions/*", "*/_indices/*")
 
 
 def serve(settings: Settings) -> None:
@@ -71,7 +73,8 @@ def serve(settings: Settings) -> None:
         lets_others_in=settings.allow_other,
     )
     mountpoint.make(point)
-    session = Session(point, origin, top, cache, settings.revalidate, settings.allow_other)
+    freshness = Freshness(settings.revalidate, settings.write_once)
+    session = Session(point, origin, top, cache, freshness, settings.allow_other)
     with contextlib.closing(KeptWriter(cache.directory, settings.block_size)) as listed:
         trio.run(_serve, settings, point, session, cache, kept, listed)
     cache.close()  # now, since a thread stuck in the origin would keep its lock past our exit

@@ -15,7 +15,7 @@ from .fetches import Fetches
 from .operations import Operations
 from .origin import Entry, Origin
 from .replaced import ReplacedFiles
-from .tree import Tree
+from .tree import Freshness, Tree
 from .xattrs import Attributes
 
 _SAVE_SECONDS = 10
@@ -29,14 +29,14 @@ class Session:
         origin: Origin,
         top: Entry,
         cache: Cache,
-        revalidate: float,
+        freshness: Freshness,
         allow_other: bool = False,
     ) -> None:
         self._point, self._origin, self._top, self._cache = point, origin, top, cache
-        self._revalidate, self._allow_other = revalidate, allow_other
+        self._freshness, self._allow_other = freshness, allow_other
         self.facts: dict[str, object] = {  # for the statistics
             "origin": origin.name,
-            "revalidate_seconds": revalidate,
+            "revalidate_seconds": freshness.seconds,
             "request_limit": 12,  # the kernel's default
         }
 
@@ -49,12 +49,10 @@ class Session:
         async with trio.open_nursery() as nursery:
             size = cache.block_size
             replaced = ReplacedFiles(origin, size, lambda key: bool(cache.space.kept.ranges(key)))
-            tree = Tree(origin, self._top, size, self._revalidate, replaced, nursery)
+            tree = Tree(origin, self._top, size, self._freshness, replaced, nursery)
             access = CacheAccess(cache, origin)
             blocks = Blocks(Fetches(origin, access, size, nursery), access)
-            xattrs = Attributes(
-                tree, blocks, cache, lambda: self.facts | {"last_fault": origin.trouble()}
-            )
+            xattrs = Attributes(tree, blocks, cache, lambda: self.facts | origin.trouble())
             acls = self._allow_other and not origin.is_bucket
             operations = Operations(tree, blocks, cache, xattrs, acls)
             for service in services:

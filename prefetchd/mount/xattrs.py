@@ -15,6 +15,8 @@ from .unkept import UnkeptReads
 
 _OF_BLOCKS = re.compile(r"(.+)\.([0-9]{1,9})\.([0-9]{1,5})")
 
+_LOOK = re.compile(rf"({attributes.LOOK}|{attributes.LOOK_FILE})\.((?!\.\.?\Z)[^/]+)")
+
 
 class Attributes:
     def __init__(
@@ -46,12 +48,12 @@ class Attributes:
         if name == attributes.UNKEPT_READS:
             self._cache.space.claims.update()
             return self.unkept_reads.under(node)
-        if name == attributes.LIST:
-            await self._tree.list_for(node, caller)
-            return b""
-        inner = os.fsencode(name.removeprefix(f"{attributes.LOOK}."))
-        if name.startswith(f"{attributes.LOOK}.") and re.fullmatch(rb"(?!\.\.?\Z)[^/]+", inner):
-            found = await self._tree.lookup(node, inner, strictly=True)
+        if name in (attributes.LIST, attributes.LIST_FIRST):
+            is_all = await self._tree.list_for(node, caller, name == attributes.LIST_FIRST)
+            return b"" if is_all else b"more"
+        if look := _LOOK.fullmatch(name):
+            is_file, inner = look[1] == attributes.LOOK_FILE, os.fsencode(look[2])
+            found = await self._tree.lookup(node, inner, strictly=True, is_file=is_file)
             return found.key.hex().encode() if found.is_file else b""
         raise os_error(errno.ENODATA)
 
@@ -71,7 +73,7 @@ class Attributes:
 
     async def _confirm(self, node: Node) -> None:
         """What is said of its blocks is evidence, so it must still be the origin's file."""
-        if node.parent and not self._tree.fresh_for(node):
+        if node.parent and not self._tree.fresh_for(node, strictly=True):
             await self._tree.lookup(node.parent, node.path[-1], strictly=True)
         if not node.current:
             raise os_error(errno.ESTALE)

@@ -15,9 +15,13 @@ PROTOCOL = 2
 # On a directory: lists it at the origin, however long that takes, and is then empty. The same
 # thread's next listing gives those names, and never ones that the mount merely remembers.
 LIST = "user.prefetchd.list"
+# The same for only the names that sort first, if that saves requests. It is empty if those are all.
+LIST_FIRST = "user.prefetchd.first"
 # On a directory, followed by `.NAME`: looks that up in the same way. It is ENOENT, or a file's KEY,
 # or else empty. Unlike a stat, it holds no lock of the kernel's that a job's listing would need.
 LOOK = "user.prefetchd.look"
+# The same for a name that cannot be a directory's, which saves a bucket's listing.
+LOOK_FILE = "user.prefetchd.file"
 # On a file, followed by `.FIRST.COUNT`: one byte for each of those blocks, 1 if it is cached.
 # Asking counts as a use of the blocks.
 CACHED = "user.prefetchd.held"

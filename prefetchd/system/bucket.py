@@ -1,33 +1,25 @@
-"""Blocking calls on one bucket, through obstore. Every failure is an OSError with no secret."""
+"""Blocking calls on one bucket, through obstore. Every failure is an OSError with no secret.
 
+Bytes are tied to an object's version by the headers of the very GET that brings them. A listing or
+a HEAD tells that version more cheaply, but on some stores tells another, and is then not believed.
+"""
+
+import contextlib
 import errno
-import itertools
-import logging
-import queue
-import random
-import threading
-import time
+import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from ..errors import MountError, os_error
-from .client import Client
-from .faults import Outlook, StoreFault, is_bad_name
+from ..errors import os_error
+from .faults import Outlook, StoreFault
+from .retrying import Requests
 
-log = logging.getLogger(__name__)
-T = TypeVar("T")
 PAGE = 1000  # keys in one answer to a listing
+HEADS_A_LISTING = 12.5  # which is what one costs on S3
+UNTOLD = "?"  # in place of a listing's ETag that cannot be believed
 _PIECE = 256 << 10  # small enough to stay in the processor's cache until it is written
-_LONGEST_PAUSE = 5.0
-_COMPLAINT_SECONDS = 60.0
-_PROBE_TRIES = 3
-_PROBE_SECONDS = 8
-_FIXES = {
-    401: "check the keys",
-    403: "check the keys, and that they may list and read it",
-    404: "check the bucket's name, and the endpoint",
-}
+_SAMPLES = 4  # of one listing's ETags
 
 
 class Object(NamedTuple):
@@ -35,139 +27,212 @@ class Object(NamedTuple):
     mtime_ns: int
     etag: str
 
+    @property
+    def version(self) -> str | int:
+        return self.etag or self.mtime_ns
+
+    def is_same(self, other: "Object") -> bool:
+        return (self.size, self.version) == (other.size, other.version)
+
+
+Names = dict[str, Object | None]  # None for a directory
+
 
 def _object(meta: Mapping[str, Any]) -> Object:
-    etag = (meta["e_tag"] or "").strip('"')
+    etag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
     # Only listings give fractions of a second. The ETag takes their place, so that readers who go
     # by size and time can tell apart two writes within one second.
     mtime_ns = int(meta["last_modified"].timestamp()) * 10**9 + zlib.crc32(etag.encode()) % 10**6
     return Object(meta["size"], mtime_ns, etag)
 
 
+def _shape(etag: str) -> str:
+    """A store may list only one kind wrongly, such as those of uploads in parts."""
+    return re.sub(r"\w+", "x", etag) + "0" * (not etag.partition("-")[0].strip("0"))
+
+
 class Bucket:
-    def __init__(self, url: str, tries: int | None = None) -> None:
-        """`url` is the bucket's own. Without `tries`, a fault that may pass is retried for good."""
-        self.url, self.tries = url, tries
-        self.last_fault = ""
-        self._complained_at = -_COMPLAINT_SECONDS
-        self._client = Client(url)
+    def __init__(self, url: str, is_patient: bool) -> None:
+        """`url` is the bucket's own. With `is_patient`, it outlasts an outage of any length."""
+        self._requests = Requests(url, is_patient)
+        self.believes_listings = self._believes_heads = True
+        self._right_shapes: set[str] = set()
 
-    @property
-    def _store(self) -> Any:
-        return self._client.store
+    def outlast_outages(self) -> None:
+        self._requests.is_patient = True
 
-    def probe(self, prefix: str) -> bool:
-        """Whether anything lies under `prefix`. Failing that, a MountError within seconds."""
-        answers: queue.SimpleQueue[bool | OSError] = queue.SimpleQueue()
+    def last_fault(self) -> str:
+        return self._requests.last_fault
 
-        def ask() -> None:
-            try:
-                answers.put(self._call(lambda: self._has_any(prefix), _PROBE_TRIES))
-            except OSError as error:
-                answers.put(error)
-
-        threading.Thread(target=ask, daemon=True).start()
-        try:
-            answer = answers.get(timeout=_PROBE_SECONDS)
-        except queue.Empty:
-            answer = StoreFault(f"no answer within {_PROBE_SECONDS} s", Outlook.PASSING)
-        if isinstance(answer, bool):
-            return answer
-        fix = _FIXES.get(
-            getattr(answer, "status", 404), "check the endpoint, the region and the keys"
-        )
-        place = f"{self.url}/{prefix}".rstrip("/")
-        raise MountError(f"cannot list {place}: {answer.strerror}; {fix}", place)
+    def outage(self) -> str:
+        """Why requests are waiting just now, if they are."""
+        return self._requests.outages.current()
 
     def head(self, key: str) -> Object:
-        return _object(self._call(lambda: self._store.head(key), self.tries))
+        try:
+            found = self._head(key) if self._believes_heads else self._peek(key)
+        except StoreFault as fault:
+            if fault.outlook is not Outlook.LASTING:
+                raise
+            if fault.is_refusal:  # which under narrow keys is also the answer for an absent name
+                with contextlib.suppress(StoreFault):
+                    if self._listed(key) is None:
+                        raise os_error(errno.ENOENT) from None
+            found = self._peek(key)  # whose answer has a body, with the reason
+        return found if found.version else self._peek(key)
+
+    def _head(self, key: str) -> Object:
+        return _object(self._requests.make(lambda store: store.head(key)))
+
+    def _peek(self, key: str) -> Object:
+        """What a GET tells of it."""
+        try:
+            options = {"range": (0, 1)}
+            found = _object(self._requests.make(lambda store: store.get(key, options=options).meta))
+        except StoreFault as fault:
+            if fault.status != 416:
+                raise
+            return Object(0, 0, "empty")
+        if not found.version:
+            cause = "the store gives neither ETags nor times, so no cache can tell what has changed"
+            raise StoreFault(cause, Outlook.LASTING)
+        return found
+
+    def _listed(self, key: str) -> Object | None:
+        is_ordered = self._requests.client.lists_in_order
+
+        def find(store: Any) -> Object | None:
+            after = key[:-1].rstrip("/.") if is_ordered else None
+            for (meta,) in store.list(key.rpartition("/")[0] or None, offset=after, chunk_size=1):
+                if meta["path"] == key:
+                    return _object(meta)
+                if is_ordered and meta["path"] > key:
+                    break
+            return None
+
+        return self._requests.make(find, may_take_long=True)
 
     def is_prefix(self, key: str) -> bool:
-        return self._call(lambda: self._has_any(key), self.tries)
-
-    def _has_any(self, prefix: str) -> bool:
         from obstore.exceptions import InvalidPathError
 
-        try:
-            return next(self._store.list(prefix or None, chunk_size=1), None) is not None
-        except InvalidPathError:
-            return True
+        def has_any(store: Any) -> bool:
+            try:
+                return next(store.list(key or None, chunk_size=1), None) is not None
+            except InvalidPathError:
+                return True
 
-    def children(self, prefix: str) -> dict[str, Object | None] | None:
-        """The names just under `prefix`, with None for a directory. None if there is nothing."""
-        found = self._call(lambda: self._store.list_with_delimiter(prefix or None), self.tries)
+        return self._requests.make(has_any)
+
+    def children(self, prefix: str) -> Names | None:
+        """The names just under `prefix`. None if there is nothing."""
+        found = self._requests.make(
+            lambda store: store.list_with_delimiter(prefix or None), may_take_long=True
+        )
         if not found["objects"] and not found["common_prefixes"]:
             return None
-        skip = len(prefix) + bool(prefix)  # which leaves nothing of the directory's own marker
-        names: dict[str, Object | None] = {m["path"][skip:]: _object(m) for m in found["objects"]}
+        skip = len(prefix) + bool(prefix)
+        names: Names = {**self._objects(prefix, found["objects"])}
         names |= dict.fromkeys(path[skip:] for path in found["common_prefixes"])
         names.pop("", None)
         return names
 
+    def first_children(self, prefix: str) -> tuple[Names | None, bool]:
+        """Those that sort first, in one request if the store has an order, and if that is all."""
+        if not self._requests.client.lists_in_order:
+            return self.children(prefix), True
+        page: list[Any] = self._requests.make(
+            lambda store: next(store.list(prefix, chunk_size=PAGE), [])
+        )
+        keys = [meta["path"] for meta in page]
+        if len(page) == PAGE and keys != sorted(keys):
+            return self.children(prefix), True
+        found = self._objects(prefix, page)
+        names: Names = {name: own for name, own in found.items() if name and "/" not in name}
+        names |= dict.fromkeys(name.partition("/")[0] for name in found if "/" in name)
+        return names if page else None, len(page) < PAGE
+
     def pages(self, prefix: str) -> Iterator[dict[str, Object]]:
         """All keys under `prefix`, at any depth, a request at a time. Nothing is retried."""
-        stream, skip = self._store.list(prefix or None, chunk_size=PAGE), len(prefix) + bool(prefix)
-        while page := self._call(lambda: next(stream, None), 1):
-            yield {meta["path"][skip:]: _object(meta) for meta in page}
+        streams: list[Any] = []
 
-    def read(self, key: str, etag: str, start: int, stop: int) -> memoryview:
-        """Raises ESTALE unless the bytes are those of the object with this ETag."""
+        def more(store: Any) -> Any:
+            stream = streams.pop() if streams else store.list(prefix or None, chunk_size=PAGE)
+            page = next(stream, None)
+            streams.append(stream)
+            return page
 
-        def get() -> memoryview:
-            if len(data := memoryview(self._get(key, etag, start, stop).bytes())) != stop - start:
-                raise ValueError("the store sent too few bytes")
+        while self.believes_listings and (page := self._requests.once(more)):
+            if (found := self._objects(prefix, page)) and self.believes_listings:
+                yield found
+
+    def _objects(self, prefix: str, listed: Iterable[Mapping[str, Any]]) -> dict[str, Object]:
+        """By their names under `prefix`, which leaves nothing of a directory's own marker."""
+        found = {meta["path"]: _object(meta) for meta in listed}
+        files = reversed([(key, own) for key, own in found.items() if own.size])
+        kinds = {_shape(own.etag): (key, own) for key, own in files}
+        for shape in list(kinds.keys() - self._right_shapes)[:_SAMPLES]:
+            key, own = kinds[shape]
+            with contextlib.suppress(OSError):  # a GET checks it in any case
+                if self.believes_listings and self.head(key).is_same(own):
+                    self._right_shapes.add(shape)
+                elif self.believes_listings:
+                    self._doubt(key, own)
+        skip, told = len(prefix) + bool(prefix), self.believes_listings
+        return {k[skip:]: own if told else own._replace(etag=UNTOLD) for k, own in found.items()}
+
+    def _doubt(self, key: str, expected: Object) -> None:
+        """The object is not as expected. Whatever still says that it is, is wrong."""
+        with contextlib.suppress(OSError):
+            if self._believes_heads and self._head(key).is_same(expected):
+                self.believes_listings = self._believes_heads = False
+            elif self.believes_listings and (listed := self._listed(key)):
+                self.believes_listings &= not listed.is_same(expected)
+
+    def read(self, key: str, expected: Object, start: int, stop: int) -> memoryview:
+        """Raises ESTALE unless the bytes are those of the `expected` object."""
+
+        def get(store: Any) -> memoryview | None:
+            if (answer := self._get(store, key, expected, start, stop)) is None:
+                return None
+            if len(data := memoryview(answer.bytes())) != stop - start:
+                raise StoreFault("the store sent too few bytes, or too many", Outlook.UNKNOWN)
             return data
 
-        return self._call(get, self.tries)
+        return self._of(key, expected, self._requests.make(get))
 
-    def stream(self, key: str, etag: str, start: int, stop: int) -> Iterator[memoryview]:
+    def stream(self, key: str, expected: Object, start: int, stop: int) -> Iterator[memoryview]:
         """The same in pieces, as they arrive. After a fault it goes on where it was."""
         answers: list[Iterator[Any]] = []
 
-        def more() -> memoryview:
-            own = answers.pop() if answers else self._get(key, etag, start, stop).stream(_PIECE)
-            if not 0 < len(data := memoryview(next(own, b""))) <= stop - start:
-                raise ValueError("the store sent too few bytes, or too many")
+        def more(store: Any) -> memoryview | None:
+            if not answers:
+                if (answer := self._get(store, key, expected, start, stop)) is None:
+                    return None
+                answers.append(answer.stream(_PIECE))
+            if not 0 < len(data := memoryview(next(own := answers.pop(), b""))) <= stop - start:
+                raise StoreFault("the store sent too few bytes, or too many", Outlook.UNKNOWN)
             answers.append(own)
             return data
 
         while start < stop:
-            yield (data := self._call(more, self.tries))
+            yield (data := self._of(key, expected, self._requests.make(more)))
             start += len(data)
 
-    def _get(self, key: str, etag: str, start: int, stop: int) -> Any:
-        options = {"range": (start, stop), **({"if_match": f'"{etag}"'} if etag else {})}
-        answer = self._store.get(key, options=options)
-        if _object(answer.meta).etag != etag:  # not every store heeds If-Match
+    def _get(self, store: Any, key: str, expected: Object, start: int, stop: int) -> Any:
+        """None if it is another object. Stores differ too much over If-Match to rely on that."""
+        try:
+            answer = store.get(key, options={"range": (start, stop)})
+        except Exception as error:
+            if self._requests.client.fault(error).status == 416:
+                return None
+            raise
+        found = _object(answer.meta)
+        if expected.etag and not found.etag:  # if it is the same now, it was for that GET
+            found = _object(store.head(key))
+        return answer if found.is_same(expected) else None
+
+    def _of(self, key: str, expected: Object, data: memoryview | None) -> memoryview:
+        if data is None:
+            self._doubt(key, expected)
             raise os_error(errno.ESTALE)
-        return answer
-
-    def _call(self, request: Callable[[], T], tries: int | None) -> T:
-        from obstore.exceptions import BaseError, InvalidPathError
-
-        for tried in itertools.count(1):
-            used = self._store
-            try:
-                return request()
-            except InvalidPathError as error:
-                cause = f"a key there is not a valid path: {str(error).splitlines()[0][-200:]}"
-                fault = StoreFault(cause, Outlook.LASTING)
-            except (BaseError, ValueError) as error:
-                if is_bad_name(error):
-                    raise os_error(errno.ENOENT) from None
-                fault = self._client.fault(error)
-            except FileNotFoundError:
-                raise os_error(errno.ENOENT) from None
-            if fault.status in (412, 416):
-                raise os_error(errno.ESTALE)
-            if self._client.recover(used, fault):
-                continue
-            may_pass = fault.outlook is not Outlook.LASTING
-            self.last_fault = fault.strerror or ""
-            if tries is None and time.monotonic() > self._complained_at + _COMPLAINT_SECONDS:
-                self._complained_at = time.monotonic()
-                log.warning("%s: %s%s", self.url, fault.strerror, "; trying again" * may_pass)
-            if not may_pass or tried == tries:
-                raise fault
-            time.sleep(min(0.05 * 2 ** min(tried, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1))
-        raise AssertionError("unreachable")
+        return data

@@ -38,7 +38,8 @@ class StoreFault(OSError):
     """`status` and `code` are the store's, such as 400 and ExpiredToken, if it gave them."""
 
     def __init__(self, cause: str, outlook: Outlook, status: int = 0, code: str = "") -> None:
-        super().__init__(errno.EACCES if status in (401, 403) else errno.EIO, _scrubbed(cause))
+        self.cause = scrubbed(cause)
+        super().__init__(errno.EIO, self.cause)
         self.outlook, self.status, self.code = outlook, status, code
 
     @property
@@ -59,7 +60,7 @@ class StoreFault(OSError):
         return "; check the endpoint, or try again later" * (self.outlook is Outlook.PASSING)
 
 
-def _scrubbed(text: str) -> str:
+def scrubbed(text: str) -> str:
     text = re.sub(r"\w+://\S*[@?]\S*", "", text)
     for name, value in os.environ.items():
         if len(value := value.strip()) > 5 and re.search("KEY|SECRET|TOKEN|PASSWORD", name.upper()):

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 
 from ..errors import os_error
-from .bucket import Object
+from .bucket import Names, Object
 
 _PIECE = 1 << 20  # network filesystems do best with large reads
 
@@ -19,11 +19,15 @@ def _object(found: os.stat_result) -> Object:
 class Folder:
     """A key is a path without its first slash. Symbolic links are followed, as the job would."""
 
-    url = last_fault = ""
-    tries: int | None = None
+    believes_listings = True
 
-    def probe(self, prefix: str) -> bool:
-        return self.is_prefix(prefix)
+    def outlast_outages(self) -> None:
+        """A call into a filesystem does so by itself."""
+
+    def last_fault(self) -> str:
+        return ""
+
+    outage = last_fault
 
     def head(self, key: str) -> Object:
         try:
@@ -37,8 +41,8 @@ class Folder:
     def is_prefix(self, key: str) -> bool:
         return os.path.isdir(f"/{key}")
 
-    def children(self, prefix: str) -> dict[str, Object | None] | None:
-        found: dict[str, Object | None] = {}
+    def children(self, prefix: str) -> Names | None:
+        found: Names = {}
         try:
             with os.scandir(f"/{prefix}") as entries:
                 for entry in entries:
@@ -51,21 +55,24 @@ class Folder:
             return None
         return found
 
+    def first_children(self, prefix: str) -> tuple[Names | None, bool]:
+        return self.children(prefix), True
+
     def pages(self, prefix: str) -> Iterator[dict[str, Object]]:
         """None, since a listing tells nothing of its files for free."""
         return iter(())
 
-    def read(self, key: str, etag: str, start: int, stop: int) -> memoryview:
-        return memoryview(b"".join(self.stream(key, etag, start, stop)))
+    def read(self, key: str, expected: Object, start: int, stop: int) -> memoryview:
+        return memoryview(b"".join(self.stream(key, expected, start, stop)))
 
-    def stream(self, key: str, etag: str, start: int, stop: int) -> Iterator[memoryview]:
-        """Raises ESTALE unless the bytes are those of the file with this `etag`."""
+    def stream(self, key: str, expected: Object, start: int, stop: int) -> Iterator[memoryview]:
+        """Raises ESTALE unless the bytes are those of the `expected` file."""
         fd = os.open(f"/{key}", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # nothing past the range
             while start < stop:
                 data = os.pread(fd, min(stop - start, _PIECE), start)
-                if not data or _object(os.fstat(fd)).etag != etag:
+                if not data or _object(os.fstat(fd)).etag != expected.etag:
                     raise os_error(errno.ESTALE)
                 os.posix_fadvise(fd, start, len(data), os.POSIX_FADV_DONTNEED)  # we keep our own
                 yield memoryview(data)

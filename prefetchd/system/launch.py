@@ -1,11 +1,16 @@
 """Runs one of our functions in a new Python process."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 
+Variables = Mapping[str, str | None]  # changes to the environment; None removes one
 _HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+LOGGED = "logged: "  # starts a line on such a process's stderr that is meant for the user
 
 
 def python_running(module: str, function: str) -> list[str]:
@@ -13,6 +18,10 @@ def python_running(module: str, function: str) -> list[str]:
     path = "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]"
     start = f"{path}; from {module} import {function} as f; sys.exit(f())"
     return [sys.executable, "-c", start, _HOME]
+
+
+def environment(changes: Variables) -> dict[str, str]:
+    return {name: own for name, own in {**os.environ, **changes}.items() if own is not None}
 
 
 def ignore_notices() -> None:
@@ -23,10 +32,15 @@ def ignore_notices() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def last_words(process: "subprocess.Popen[bytes]") -> str:
-    """What it has written to its stderr so far, which is a pipe, and is then closed."""
+def news(process: "subprocess.Popen[bytes]") -> str:
+    """What it has written to its stderr since the last call. That is a pipe."""
     if process.stderr is None or process.stderr.closed:
         return ""
-    with process.stderr as pipe:
-        os.set_blocking(pipe.fileno(), False)
-        return (pipe.read() or b"").decode(errors="replace").strip()
+    os.set_blocking(process.stderr.fileno(), False)
+    return (process.stderr.read() or b"").decode(errors="replace").strip()
+
+
+def last_words(process: "subprocess.Popen[bytes]") -> str:
+    """The same, and closes the pipe."""
+    with process.stderr or contextlib.nullcontext():
+        return news(process)

@@ -1,10 +1,12 @@
 """What `watch` and `plan` may ask of a filesystem. Every failure is a `PrefetchError`."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ..errors import CorruptError
+from ..errors import CorruptError, PrefetchError, ReadError, UsageError
 from ..model import File, FilePlan
 from ..ranges import Range, total
 from ..settings.units import format_size
@@ -18,6 +20,7 @@ class Polling(NamedTuple):
 
     may_probe: bool  # asking for an absent name does not make the mount remember its absence
     directory_times: bool  # a new entry changes its directory's times
+    is_priced: bool = False  # each question is a request to a bucket, and a listing is many
 
 
 class Source(Protocol):
@@ -29,8 +32,16 @@ class Source(Protocol):
     def signature(self, path: str) -> object | None:
         """A value that changes when `path` does, past the kernel's caches. None if absent."""
 
+    def file_signature(self, path: str) -> object | None:
+        """The same for what cannot be a directory, which saves a bucket's listing."""
+        return self.signature(path)
+
     def names(self, directory: str) -> list[str] | None:
         """The entries of `directory`, or None if there is none."""
+
+    def first_names(self, directory: str) -> tuple[list[str] | None, bool]:
+        """At least those that sort first, and whether that is all."""
+        return self.names(directory), True
 
     def walk(self, directory: str) -> list[File]:
         """Every regular file under `directory`."""
@@ -48,6 +59,10 @@ class Source(Protocol):
     def for_lance(self, path: str) -> str:
         """Where pylance should open `path`, so that its reads are cached too."""
         return path
+
+    def store_failure(self, path: str, since: float) -> PrefetchError | None:
+        """Why the store failed a read of pylance's at `for_lance(path)`, if that is known."""
+        return None
 
     def mapped_bases(self, table: str) -> tuple[tuple[str, str], ...]:
         """The URLs that the table's mount is known to show, each with its path."""
@@ -73,6 +88,16 @@ class Source(Protocol):
         """Planning is about to fetch all of these. A source that warms may end the plan here,
         to warm them within its limits, and then plan again."""
         return
+
+
+@contextmanager
+def blaming_the_store(source: Source, path: str) -> Iterator[None]:
+    """Through a mount, pylance learns only an errno."""
+    since = time.time()
+    try:
+        yield
+    except (CorruptError, ReadError, UsageError) as error:
+        raise source.store_failure(path, since) or error from None
 
 
 def exists(source: Source, path: str) -> bool:

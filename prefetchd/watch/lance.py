@@ -1,10 +1,12 @@
 """The wanted versions of a Lance table: the latest, a number, a tag or a branch."""
 
+import contextlib
 from collections.abc import Collection
 from urllib.parse import quote
 
 from ..errors import CorruptError, FileMissingError, NotYetError, PrefetchError
 from ..model import File, Reference, Snapshot
+from ..settings.urls import is_url
 from ..system.source import Source, inside, read_json_object
 from .versions import Versions
 
@@ -25,7 +27,7 @@ class LanceWatcher:
     def changed(self) -> bool:
         signatures = self._signatures.items()
         return any(versions.changed() for versions in self._versions.values()) or any(
-            self._source.signature(path) != signature for path, signature in signatures
+            self._source.file_signature(path) != signature for path, signature in signatures
         )
 
     def resolve(
@@ -67,14 +69,14 @@ class LanceWatcher:
     def _reference(self, kind: str, name: str, signatures: dict[str, object]) -> File:
         directory = f"{self._table}/_refs/{kind}"
         path = f"{directory}/{quote(name, safe='')}.json"
-        # The listing also makes the kernel drop a name that another node has just replaced.
-        present = self._source.names(directory) or []
-        try:
-            if path.rpartition("/")[2] in present:
-                signatures[path] = self._source.signature(path)
-                return self._source.stat(path)
-        except FileMissingError:
-            pass
+        # On a mount, the listing also makes the kernel drop a name that was just replaced.
+        present = None if is_url(path) else self._source.names(directory) or []
+        with contextlib.suppress(FileMissingError):
+            if present is None or path.rpartition("/")[2] in present:
+                signature, file = self._source.file_signature(path), self._source.stat(path)
+                signatures[path] = signature
+                return file
+        present = present or self._source.names(directory) or []
         known = ", ".join(sorted(n.removesuffix(".json") for n in present)[:12]) or "none"
         word = "tag" if kind == "tags" else "branch"
         raise NotYetError(f'{self._table} has no {word} "{name}"; its {kind}: {known}', path)

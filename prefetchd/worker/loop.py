@@ -16,6 +16,7 @@ from ..core.status import stall
 from ..errors import StalledError
 from ..io.pool import Call
 from ..model import Limits, TableStatus
+from ..settings.urls import is_url
 from .dispatcher import Dispatcher
 from .messages import Crash, Query, Report, Update, answered
 
@@ -92,8 +93,8 @@ class Loop:
         before, limit = self._silent, self._limits.stall_after
         self._silent = self._dispatcher.silent(now, limit)
         for call in self._silent.calls & self._queries.keys():
-            query = self._queries.pop(call)
-            self._send(Answer(query.id, error=stall(query.subject.path, limit)))
+            if not is_url(path := self._queries[call].subject.path):  # which has its own limits
+                self._send(Answer(self._queries.pop(call).id, error=stall(path, limit)))
         return [self._silent] if self._silent != before else []
 
     def _report(self, now: float) -> None:

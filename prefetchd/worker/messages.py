@@ -34,12 +34,19 @@ class Update(NamedTuple):
     counts: tuple[Count, ...] = ()
 
 
+class Outage(NamedTuple):
+    """Of a store that the worker itself reads."""
+
+    text: str
+    is_over: bool
+
+
 class Crash(NamedTuple):
     traceback: str
 
 
 Request = Setup | Wait | Forget | Query
-Report = Answer | Update | Log | Crash
+Report = Answer | Update | Log | Outage | Crash
 
 
 def answered(query: Query, work: Callable[..., object]) -> list[Answer | Crash]:

@@ -9,7 +9,8 @@ from ..core.requests import Answer, Forget, Setup, Wait
 from ..errors import PrefetchError, StalledError, TimedOutError
 from ..model import Limits, TableStatus
 from ..settings.units import format_duration
-from .messages import Crash, Frames, Query, Request, Update, frame
+from ..system.launch import Variables
+from .messages import Crash, Frames, Outage, Query, Request, Update, frame
 from .process import WorkerProcess
 
 Progress = Callable[[list[TableStatus]], None]
@@ -21,17 +22,29 @@ def ask_worker(
     request: Wait | Query,
     timeout: float | None = None,
     progress: Progress | None = None,
+    variables: Variables | None = None,
+    warn: Callable[[str], None] | None = None,
 ) -> Any:
-    with contextlib.closing(OwnWorker(setup)) as worker:
+    with contextlib.closing(OwnWorker(setup, variables, warn)) as worker:
         return worker.ask(request, timeout, progress)
 
 
 class OwnWorker:
     """It reports once a second, so a caller that keeps it must `listen` now and then."""
 
-    def __init__(self, setup: Setup | None) -> None:
-        """Without a `setup`, it is a worker for a bucket."""
-        self._process = WorkerProcess.obtain() if setup else WorkerProcess(_FOR_A_BUCKET)
+    def __init__(
+        self,
+        setup: Setup | None,
+        variables: Variables | None = None,
+        warn: Callable[[str], None] | None = None,
+    ) -> None:
+        """Without a `setup`, it is a worker for a bucket. `warn` is told of a store's outages."""
+        self._process = (
+            WorkerProcess.obtain(variables or {})
+            if setup
+            else WorkerProcess(_FOR_A_BUCKET, variables)
+        )
+        self._warn, self._outage = warn, ""
         self._frames = Frames()
         self._silence = (setup.limits if setup else Limits()).stall_after + 10
         self._statuses: dict[object, TableStatus] = {}
@@ -62,6 +75,7 @@ class OwnWorker:
             left = self._silence if timeout is None else started + timeout - time.monotonic()
             if timeout is not None and left <= 0:
                 cause = "".join(f"; {status.error}" for status in self.statuses if status.error)
+                cause += f"; {self._outage}" * bool(self._outage)
                 raise TimedOutError(f"not done after {format_duration(timeout)}{cause}")
             try:
                 answers = [a for a in self._receive(min(left, self._silence)) if a.id == request.id]
@@ -98,6 +112,10 @@ class OwnWorker:
                 changed = self._statuses | dict(message.statuses.items())
                 self._statuses = {key: status for key, status in changed.items() if status}
                 self.read_bytes += sum(int(c.amount) for c in message.counts if c.what == "read")
+            elif isinstance(message, Outage):
+                self._outage = message.text * (not message.is_over)
+                if self._warn:
+                    self._warn(message.text)
             elif isinstance(message, Crash):
                 raise PrefetchError(f"this is a bug in prefetchd:\n{message.traceback}")
             elif isinstance(message, Answer):

@@ -10,7 +10,7 @@ import socket
 import subprocess
 
 from ..errors import PrefetchError
-from ..system.launch import last_words, python_running
+from ..system.launch import Variables, environment, last_words, python_running
 
 
 class WorkerProcess:
@@ -21,12 +21,16 @@ class WorkerProcess:
         cls._early = cls()
 
     @classmethod
-    def obtain(cls) -> WorkerProcess:
-        """The one that was started early, or else a new one."""
+    def obtain(cls, variables: Variables) -> WorkerProcess:
+        """The one that was started early, if that will do, or else a new one."""
         worker, cls._early = cls._early, None
-        return worker or cls()
+        if worker and variables:
+            worker.end()
+        return worker if worker and not variables else cls(variables=variables)
 
-    def __init__(self, module: str = "prefetchd.worker.main") -> None:
+    def __init__(
+        self, module: str = "prefetchd.worker.main", variables: Variables | None = None
+    ) -> None:
         self.socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -34,6 +38,7 @@ class WorkerProcess:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,  # for a failure to start; later it uses the socket
+                env=environment(variables or {}),
                 cwd="/",
                 start_new_session=True,
             )

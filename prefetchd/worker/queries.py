@@ -19,12 +19,12 @@ from .reading import blaming
 from .settling import settle_on
 
 
-def _source(mounts: Mounts, path: str, call: Call, user: User | None = None) -> Source:
+def _source(mounts: Mounts, path: str, call: Call, is_patient: bool) -> Source:
     if not is_url(path):
-        return _reader(mounts, path, call, user)
+        return _reader(mounts, path, call)
     from ..io.bucket import BucketReader
 
-    return BucketReader(path)
+    return BucketReader(path, is_patient)
 
 
 def _reader(mounts: Mounts, path: str, call: Call, user: User | None = None) -> Reader:
@@ -33,16 +33,19 @@ def _reader(mounts: Mounts, path: str, call: Call, user: User | None = None) -> 
     return reader
 
 
-def _tables(mounts: Mounts, policy: Policy, call: Call) -> list[tuple[str, Source]]:
+def _tables(
+    mounts: Mounts, policy: Policy, call: Call, is_patient: bool = False
+) -> list[tuple[str, Source]]:
     paths = discover(_reader(mounts, policy.path, call), policy)
     if not paths:
         raise NotYetError(f"no table matches {policy.path}", policy.path)
-    return [(path, _source(mounts, path, call)) for path in paths]
+    return [(path, _source(mounts, path, call, is_patient)) for path in paths]
 
 
-def plan(mounts: Mounts, policy: Policy, call: Call) -> list[Plan]:
+def plan(mounts: Mounts, policy: Policy, call: Call, is_patient: bool) -> list[Plan]:
+    """With `is_patient`, the caller has a timeout, and a store is tried until then."""
     plans = []
-    for path, reader in _tables(mounts, policy, call):
+    for path, reader in _tables(mounts, policy, call, is_patient):
         snapshot = TableWatcher(reader, path).find(policy.selection.reference)
         found = Planner(reader, path, replace(policy.selection, partial=False)).plan(snapshot)
         plans.append(
@@ -89,8 +92,8 @@ def check(mounts: Mounts, policy: Policy, call: Call) -> list[dict[str, Any]]:
     return results
 
 
-def latest(mounts: Mounts, policy: Policy, call: Call) -> int:
-    source = _source(mounts, policy.path, call)
+def latest(mounts: Mounts, policy: Policy, call: Call, is_patient: bool) -> int:
+    source = _source(mounts, policy.path, call, is_patient)
     return TableWatcher(source, policy.path, catalog=False).find(policy.selection.reference).version
 
 
@@ -101,6 +104,11 @@ def settle(mounts: Mounts, policy: Policy, call: Call) -> Settled:
 def fetched(mounts: Mounts, policy: Policy, call: Call) -> int | None:
     with blaming(policy.path):
         return _reader(mounts, policy.path, call).place(policy.path)[1].profile.fetched_bytes()
+
+
+def outage(mounts: Mounts, policy: Policy, call: Call) -> str | None:
+    with blaming(policy.path):
+        return _reader(mounts, policy.path, call).place(policy.path)[1].profile.outage()
 
 
 def view(mounts: Mounts, policy: Policy, call: Call, is_warm: bool) -> Opened | None:

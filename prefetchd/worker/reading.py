@@ -10,7 +10,8 @@ from typing import TypeVar
 from ..core.commands import Check, Fetch, Survey
 from ..core.events import Asked, Checked, Event, Fetched, Seen
 from ..core.requests import Setup
-from ..errors import PrefetchError, ReplacedError, from_os_error
+from ..errors import PrefetchError, ReplacedError
+from ..io.blame import explained
 from ..io.files import Advance
 from ..io.mounts import Mount
 from ..io.pool import Call
@@ -27,7 +28,7 @@ def blaming(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise from_os_error(error, path) from None
+        raise explained(error, path) from None
 
 
 def _is_unchanged(file: File) -> bool:

@@ -8,7 +8,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
-from .messages import Crash, Frames, Report, frame
+from ..system.outages import Outages
+from .messages import Crash, Frames, Outage, Report, frame
 
 
 class Server(Protocol):
@@ -48,6 +49,7 @@ def serve(make: Callable[[Callable[[Report], None]], Server]) -> NoReturn:
             os._exit(1)  # start afresh, rather than go on without it
 
     threading.excepthook = crashed
+    Outages.tell = lambda text, is_over: send(Outage(text, is_over))
     gc.freeze()  # what the imports made is never garbage
     server = make(send)
     threading.Thread(target=listen, name="listener", daemon=True).start()

@@ -4,6 +4,7 @@ from ..core.requests import Settled
 from ..errors import NotYetError
 from ..formats import Planner, TableWatcher
 from ..model import Policy, Reference, Snapshot
+from ..settings.urls import is_url
 from ..system.source import Source
 
 
@@ -23,7 +24,7 @@ def settle_on(source: Source, policy: Policy) -> tuple[Settled, Snapshot | None]
     try:
         snapshot = snapshot or watcher.find(Reference(version, None, branch))
     except NotYetError as error:
-        if version is None:
+        if version is None or is_url(policy.path):  # a bucket does not lag
             raise
         return Settled(version, watcher.find(Reference(branch=branch)).branch, (), str(error)), None
     columns, _ = Planner(source, policy.path, policy.selection).check(snapshot)

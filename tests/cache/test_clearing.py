@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import pytest
-from prefetchd.mount.keeping import Keeping
 
 from prefetchd.cache import kept
 from prefetchd.cache.eviction import Need
@@ -18,6 +17,7 @@ from prefetchd.cache.inventory import Reason
 from prefetchd.cli import _dispatch
 from prefetchd.errors import UsageError
 from prefetchd.formats import tables_of
+from prefetchd.mount.kept import KeptBlocks
 from prefetchd.settings.times import format_time
 
 from ..support import mounts
@@ -154,7 +154,7 @@ from prefetchd.cache.kept import KeptWriter
 KeptWriter(words[0], BLOCK).write({Thing(None, "a").key: blocks(0, 1)}), print(flush=True), input()
 """
     monkeypatch.setattr(kept, "_LEAST_REWRITTEN_BYTES", 0)
-    (thing := Thing(cache := opening(kept=Keeping(BLOCK)), "a")).fill()
+    (thing := Thing(cache := opening(kept=KeptBlocks(BLOCK)), "a")).fill()
     writer, reader = kept.KeptWriter(cache.directory, BLOCK), kept.KeptReader(cache.directory)
     for stop in range(12, 2, -1):  # enough for the list to be written anew
         writer.write({thing.key: blocks(0, stop)}), reader.update()

@@ -8,11 +8,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from prefetchd.mount.keeping import Keeping
 
 from prefetchd.cache import Cache, NoRoom, census, eviction, locks, sweep
 from prefetchd.cache.eviction import Need
 from prefetchd.errors import MountError
+from prefetchd.mount.kept import KeptBlocks
 
 from ..support.processes import until
 from .things import BLOCK, COST, Thing, blocks, start, taken
@@ -91,7 +91,7 @@ def test_unclaimed_blocks_in_a_linked_file_take_no_promised_room(opening, claimi
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_small_cache_evicts_exactly_the_oldest_that_is_not_kept(opening, seed):
-    pick, keeping = random.Random(seed), Keeping(BLOCK)
+    pick, keeping = random.Random(seed), KeptBlocks(BLOCK)
     cache, keeper, order, kept = opening(40, kept=keeping), keeping.join(), {}, {}
     things = [Thing(cache, name, 20) for name in "abcd"]
     for _ in range(600):
@@ -148,9 +148,9 @@ def test_files_that_someone_else_removed_stop_counting(opening):
 def test_jobs_and_a_standalone_mount_do_not_share(opening):
     job = opening()
     with pytest.raises(MountError, match="in use"):
-        opening(kept=Keeping(BLOCK))
+        opening(kept=KeptBlocks(BLOCK))
     job.close()
-    opening(kept=Keeping(BLOCK))
+    opening(kept=KeptBlocks(BLOCK))
     with pytest.raises(MountError, match="in use"):
         opening()
 

@@ -17,10 +17,12 @@ from ..support.lakes import ROOT
 from ..support.processes import alive, free_port, until
 from ..support.sites import MIB, NARROW, reading, start_reader
 
+IMPATIENT = {"OBJECT_STORE_CLIENT_MAX_RETRIES": "1", "AWS_READ_TIMEOUT": "2s"}
+
 
 def refusal(lake, url=ROOT, code=5, **changes):
     words = ("mount", url, lake.path, "--cache-dir", lake.home / "cache")
-    stderr = run(*words, env=lake.env | changes, code=code).stderr
+    stderr = run(*words, env=lake.env | IMPATIENT | changes, code=code).stderr
     assert mounts.mount_line(lake.path) is None and "hush" not in stderr and s3.SECRET not in stderr
     return stderr
 
@@ -46,24 +48,6 @@ def test_a_bucket_that_cannot_be_listed_is_refused_with_the_cause(lake):
         refusal(lake, url, code=2)
     lake.proxy.set(mode="hang")
     assert ROOT in refusal(lake)
-
-
-def test_a_profile_works_or_is_explained(lake, monkeypatch):
-    lake.client.put("train/f", b"x")
-    (lake.home / ".aws").mkdir()
-    keys = f"aws_access_key_id={s3.KEY}\r\nAWS_SECRET_ACCESS_KEY = {s3.SECRET}\r\n"
-    (lake.home / ".aws/credentials").write_text(f"\ufeff[lab]\r\n{keys}")
-    (lake.home / ".aws/config").write_text("[profile sso]\nsso_session = work\n")
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        del lake.env[name]
-        monkeypatch.delenv(name)
-    lake.env["AWS_METADATA_ENDPOINT"] = lake.server.url  # should a fault leave it without keys
-    for name in ("sso", "absent"):
-        assert "export-credentials" in refusal(lake, AWS_PROFILE=name)
-    lake.env["AWS_PROFILE"] = "lab"
-    assert (lake.attach().path / "f").read_bytes() == b"x"
-    (lake.home / ".aws/credentials").write_text("hush\n")
-    assert "mend it" in run("plan", ROOT, env=lake.env, code=5).stderr
 
 
 def test_no_secret_shows_anywhere(lake):

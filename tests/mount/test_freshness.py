@@ -8,19 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ..support import s3
 from ..support.commands import daemon, run, run_json
-from ..support.gateway import gateway
 from ..support.processes import until
 from ..support.sites import MIB, NARROW, reading, start_reader, write
 from ..support.spy import spy_mount
 
 
 @pytest.fixture
-def gate(lake, stack):
-    own = stack.enter_context(gateway(lake.server))
-    lake.env |= s3.variables(own)
-    return own
+def gate(lake):
+    return lake.gated()
 
 
 def slow(is_slow):
@@ -38,7 +34,7 @@ def test_a_slow_listing_never_gives_the_version_before(lake, gate):
     show = ("--", "sh", "-c", "echo $PREFETCHD_VERSION")
     with daemon({"daemon": {"poll": "1h"}, **lake.policy()}) as d:
         assert d.wait() == 1
-        gate.rule = slow(lambda request: "delimiter" in request.query and "_vers" in request.key)
+        gate.rule = slow(lambda request: request.is_listing and "_vers" in request.key)
         assert lake.write(count=1).version == d.wait("t", "--require-verified")
         assert lake.write(count=1).version == int(
             run("exec", "t", "--socket", d.socket, *show).stdout

@@ -23,19 +23,19 @@ def start(*words, env=None, command=PREFETCHD, **options):
     )
 
 
-def finish(process, code=0, limit=120):
+def finish(process, code=0, limit=120, tracebacks=False):
     """Checks the exit code, unless `code` is None, and that there is no traceback."""
     try:
         stdout, stderr = process.communicate(timeout=limit)
     finally:
         process.kill()
-    assert "Traceback" not in stderr, stderr
+    assert tracebacks or "Traceback" not in stderr, stderr
     assert code in (None, process.returncode), f"exit {process.returncode}: {stderr}"
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
-def run(*words, code=0, **options):
-    return finish(start(*words, **options), code)
+def run(*words, code=0, tracebacks=False, **options):
+    return finish(start(*words, **options), code, tracebacks=tracebacks)
 
 
 def run_json(*words, **options):

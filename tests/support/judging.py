@@ -48,6 +48,10 @@ class Recorder(Reader):
         self.listed.append(directory)
         return super().names(directory)
 
+    def first_names(self, directory):
+        self.listed.append(directory)
+        return super().first_names(directory)
+
 
 def plan(table, **options):
     return Follower(table, **options).plan()

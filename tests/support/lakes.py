@@ -5,6 +5,7 @@ import contextlib
 import lance
 
 from . import mounts, s3
+from .gateway import gateway
 from .processes import clean_environment
 from .proxy import proxy
 from .sites import NARROW, reading, rows, start_reader
@@ -28,6 +29,12 @@ class Lake:
 
     def another_proxy(self):
         return proxy(self.server, latency=0.005)
+
+    def gated(self):
+        """From now on prefetchd reaches the bucket through a gateway, and not the proxy."""
+        own = self._stack.enter_context(gateway(self.server))
+        self.env |= s3.variables(own)
+        return own
 
     def table(self):
         return lance.dataset(self.url, **self.writing)

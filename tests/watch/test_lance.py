@@ -28,8 +28,8 @@ def follow(request):
         def polling(self, directory):
             return request.param
 
-        def signature(self, path):
-            found = super().signature(path)
+        def signature(self, path, is_file=False):
+            found = super().signature(path, is_file)
             assert found or request.param.may_probe or not path.endswith(".manifest") or gone
             return found
 

@@ -52,8 +52,12 @@ class Profile:
     def names(self, directory: str) -> list[str]:
         return os.listdir(directory)
 
-    def signature(self, path: str) -> object:
-        """A value that changes when `path` does."""
+    def first_names(self, directory: str) -> tuple[list[str], bool]:
+        """At least those that sort first, and whether that is all."""
+        return self.names(directory), True
+
+    def signature(self, path: str, is_file: bool = False) -> object:
+        """A value that changes when `path` does. With `is_file`, a directory may be overlooked."""
         return fresh_signature(path)
 
     def cover(self, file: File, ranges: Ranges) -> Ranges:
@@ -135,6 +139,10 @@ class Profile:
 
     def fetched_bytes(self) -> int | None:
         """From the store, since it was mounted."""
+        return None
+
+    def outage(self) -> str | None:
+        """Why reads are waiting for the store just now, if they are. None if it never tells."""
         return None
 
     def origin_url(self) -> str | None:

@@ -23,6 +23,7 @@ from .rclone_options import Options
 
 _PIECE_BYTES = 4 << 20
 _CHECKED_BYTES = 256 << 20
+_LOOKS = attributes.LOOK, attributes.LOOK_FILE
 
 
 class BuiltIn(Profile):
@@ -48,6 +49,7 @@ class BuiltIn(Profile):
         if not limits.rate:  # which short steps keep to more evenly
             self.stride *= max(_PIECE_BYTES // self.block_size, 1)
         self._origin, self._address = stats["origin"], stats.get("keep_socket", "")
+        self.polling = self.polling._replace(is_priced=is_url(self._origin))
         self._keeper: Keeper | None = None
         self._evictions_when_kept: int | None = None
         self._replaced = stats["replaced_files"]  # when the keeper last knew each file's key
@@ -61,10 +63,14 @@ class BuiltIn(Profile):
         os.getxattr(f"{directory}/", attributes.LIST)
         return os.listdir(directory)
 
-    def signature(self, path: str) -> object:
-        directory, name = os.path.split(path)
+    def first_names(self, directory: str) -> tuple[list[str], bool]:
+        has_more = os.getxattr(f"{directory}/", attributes.LIST_FIRST)
+        return os.listdir(directory), not has_more
+
+    def signature(self, path: str, is_file: bool = False) -> object:
+        (directory, name), look = os.path.split(path), _LOOKS[is_file]
         try:
-            key = os.getxattr(f"{directory}/", f"{attributes.LOOK}.{name}")
+            key = os.getxattr(f"{directory}/", f"{look}.{name}")
         except OSError as error:
             # A name too long for an attribute, or a directory that may be entered and not read.
             if error.errno not in (errno.ERANGE, errno.EACCES, errno.ENODATA):
@@ -89,6 +95,9 @@ class BuiltIn(Profile):
 
     def fetched_bytes(self) -> int | None:
         return int(self._stats()["origin_bytes"])
+
+    def outage(self) -> str | None:
+        return self._stats().get("outage")
 
     def origin_url(self) -> str | None:
         return self._origin + self.entry.root.rstrip("/") if is_url(self._origin) else None

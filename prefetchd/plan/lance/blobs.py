@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import CorruptError, FileMissingError, UnreachableError
 from ...model import File, FilePlan
 from ...ranges import Range, Ranges, merge, subtract, total, within
-from ...system.source import Source, inside
+from ...system.source import Source, blaming_the_store, inside
 from ..isolated import isolated
 from ..parts import Part
 from .footer import Footer
@@ -65,7 +65,8 @@ def plan_described(
     chosen = sorted(tops & holders or holders, key=attrgetter("id"))
     spans: dict[str, list[Range]] = defaultdict(list)
     unreachable, note = None, Part()
-    descriptors = isolated(file.path, _descriptors, file, [column.name for column in chosen])
+    with blaming_the_store(source, file.path):
+        descriptors = isolated(file.path, _descriptors, file, [column.name for column in chosen])
     for kind, position, size, blob_id, uri in descriptors:
         try:
             if size or kind == _EXTERNAL:

@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ...errors import UnreachableError
+from ...model import Reference
+from ...system.faults import scrubbed
+
 _NEEDED = 15  # the release whose filters and blob descriptors the planner follows
 
 
@@ -47,3 +51,17 @@ def asking_lance() -> Iterator[Any]:
             raise
         without_rust_lines = re.sub(r",? (?:location: )?/\S+\.rs:\d+:\d+", "", str(error))
         raise LanceRefusal(" ".join(without_rust_lines.split())[:1000]) from error
+
+
+def version_at(url: str, reference: Reference) -> tuple[int, str | None]:
+    """With its branch."""
+    version, tag, branch = reference
+    try:
+        with asking_lance() as lance:
+            table = lance.dataset(url, version=None if branch else tag or version)
+            if branch not in (None, "main") or (branch and version):
+                table = table.checkout_version((None if branch == "main" else branch, version))
+            branch = table.tags.list()[tag].get("branch") if tag else branch
+            return table.version, None if branch == "main" else branch
+    except LanceRefusal as error:
+        raise UnreachableError(f"Lance cannot open the table: {scrubbed(str(error))}") from None

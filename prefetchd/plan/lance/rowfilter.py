@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from ...errors import UsageError
 from ...model import Snapshot
-from ...system.source import Source
+from ...system.source import Source, blaming_the_store
 from ..columns import Column
 from ..helper import Helper, Pending
 from . import scanning
@@ -121,4 +121,5 @@ class RowFilter:
         root = as_uri(self._source.for_lance(snapshot.root))
         mapped = message.SerializeToString() if message else None
         subject = Subject(self._table, self._where, root, snapshot.version, mapped)
-        return run_filter(self._source, snapshot.commit.path, subject, starts)
+        with blaming_the_store(self._source, snapshot.root):
+            return run_filter(self._source, snapshot.commit.path, subject, starts)

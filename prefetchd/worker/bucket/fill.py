@@ -13,6 +13,7 @@ from ...core.speed import Speedometer
 from ...core.status import share_of, stall
 from ...errors import NotCachedError, OverBudgetError, PrefetchError, StalledError
 from ...formats import Planner
+from ...io.bucket import MisledError
 from ...io.cached import LONGEST_FETCH, CachedBucket
 from ...model import File, FilePlan, Limits, Plan, Policy, Snapshot, State, TableStatus
 from ...plan.parts import Part, merged_files
@@ -118,6 +119,8 @@ class Fill:
             others = set(sweep(self._cache.directory))
             try:
                 pause = self._fill()
+            except MisledError:
+                continue
             except (PrefetchError, OSError) as fault:
                 error = fault if isinstance(fault, PrefetchError) else self._unwritable(fault)
                 state: State = "over_budget" if isinstance(error, OverBudgetError) else "failed"

@@ -13,11 +13,11 @@ from ...cache import Cache
 from ...core.requests import Answer, Count, Key, Settled
 from ...core.status import stall
 from ...errors import CacheError, DeniedError, PrefetchError
-from ...formats import Planner, load_planner, view_planner
+from ...formats import Planner, load_planner, opened_by_lance, view_planner
 from ...io.cached import CachedBucket
 from ...model import Limits, Policy, Snapshot, TableStatus
 from ...ranges import Range
-from ...settings.urls import is_url
+from ...settings.urls import as_written, is_url
 from ...system import attributes
 from ...system.launch import ignore_notices
 from ..messages import Opened, Query, Report, Update, answered
@@ -51,7 +51,8 @@ class _Worker:
                 self._send(report)
 
         if isinstance(message, Query):
-            if message.name in ("examine", "settle", "open"):  # the fill tells of its own stalls
+            # The fill tells of its own stalls, and a request to a bucket has its own limits.
+            if message.name in ("examine", "settle", "open") and not is_url(message.subject.path):
                 self._preparing[message.id] = message.subject.path, time.monotonic()
             threading.Thread(target=answer, args=(message,), daemon=True).start()
 
@@ -114,13 +115,19 @@ class _Worker:
             "findings": [{"level": "problem", "message": own, "fix": None} for own in problems],
         }
 
-    def settle(self, policy: Policy, directory: str, size: int | None, limits: Limits) -> Settled:
+    def settle(
+        self, policy: Policy, directory: str, size: int | None, limits: Limits, is_patient: bool
+    ) -> Settled:
         self._limits = limits
-        source = CachedBucket(policy.path, self._open_cache(directory, size))
+        source = CachedBucket(policy.path, self._open_cache(directory, size), is_patient)
         with self._reporting:
             self._source, self._reported_bytes = source, 0
         settled, self._snapshot = settle_on(source, _as_viewed(policy))
         return settled
+
+    def ask_lance(self, policy: Policy) -> Settled:
+        version, branch = opened_by_lance(policy.path, policy.selection.reference)
+        return Settled(version, branch, ())
 
     def open(self, policy: Policy, point: str | None, waits: bool, old: str | None) -> Opened:
         """Starts the fill. With `old`, it goes on with the view that a dead worker left there."""
@@ -134,7 +141,9 @@ class _Worker:
         why = planner.obstacle_without_mount() if planner and not point else None
         if not point and (why or planner is None):
             why = f"without FUSE, {why or 'a table of this kind cannot be read from a cache'}"
-            return Opened(snapshot.root, None, (f"{why}, so the job reads {url} from the store",))
+            return Opened(
+                as_written(snapshot.root), None, (f"{why}, so the job reads {url} from the store",)
+            )
         warnings = tuple(planner.warnings_without_mount) if planner and not point else ()
         selection = planner.fetched_without_mount if planner and not point else selection
         warnings += (_DISK_IS_LOW.format(cache.directory),) if cache.is_disk_low else ()
