@@ -137,10 +137,11 @@ class Tree:
             node.entry = await self.requests.look_up(self._origin.look, (), node.entry)
 
         try:
-            if node.parent is None:
-                await self.requests.run(ROOT, (), ask, Patience.KNOWN_NAME)
-            elif node.current:
+            if node.parent and node.current:
                 await self.lookup(node.parent, node.path[-1])
+            # A bucket's root needs no request, and its answer would pass for a sign of life.
+            elif node.parent is None and not self._origin.is_bucket:
+                await self.requests.run(ROOT, (), ask, Patience.KNOWN_NAME)
         except OSError as error:
             if error.errno not in ANSWERS:
                 raise

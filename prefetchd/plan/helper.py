@@ -86,6 +86,10 @@ class Helper:
             ours.sendall(pickle.dumps((function, arguments)))
         return Pending(ours)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
     def cpu_seconds(self) -> float:
         with open(f"/proc/{self._process.pid}/stat", "rb") as file:
             ticks = file.read().rpartition(b")")[2].split()[11:13]

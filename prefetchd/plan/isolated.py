@@ -31,6 +31,8 @@ def isolated(
     endings = set()
     for seconds in tries:
         with _lock:
+            if _helpers and _helpers[0].has_ended:  # while idle, which says nothing of this file
+                _helpers.pop().end()
             _helpers[:] = _helpers or [Helper()]
             try:
                 return _helpers[0].start(function, *arguments, seconds=seconds).result(seconds)

@@ -189,7 +189,8 @@ def test_only_named_users_keep_blocks(home, as_nobody, is_keeper):
 def test_other_mounts_warm_the_part_and_name_what_helps(request, kind, option):
     site = request.getfixturevalue(kind)
     write(site.origin / "t.lance", fragments=6, count=2000)
-    table = site.attach().path / "t.lance"
+    # By default, JuiceFS may add a file's second block to its first.
+    table = site.attach(*["--max-readahead", "1"] * (kind == "juicefs")).path / "t.lance"
     plan = run_json("plan", table, "--budget", "90MiB")
     assert (
         run_json("warm", table, "--budget", "90MiB", code=4)["cache_bytes"] == plan["cache_bytes"]

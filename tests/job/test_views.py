@@ -202,6 +202,7 @@ def test_what_has_no_room_is_read_from_the_bucket_and_not_through_us(lake, way):
         assert 35_000_000 < (lake.traffic() - before).bytes_down < 55_000_000
 
 
+@pytest.mark.root  # without fusectl, a plain user's mount lets only 12 reads wait
 def test_misses_are_asked_for_at_once_as_on_the_bucket(lake, way):
     lake.write(fragments=48, count=20, fat_bytes=2000)
     script = "import os, lance; table = lance.dataset(os.environ['PREFETCHD_PATH'])\n"

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +52,8 @@ def test_no_version_or_proof_is_settled_from_memory_while_the_store_is_down(lake
         assert d.wait() == 1
         lake.proxy.set(mode="reset")
         lake.write(count=1)
-        assert len(list(table.glob("_versions/*.manifest"))) == 1  # as a running reader gets it
+        argv = ["ls", table / "_versions"]  # as a running reader gets it, and long before 60 s
+        assert subprocess.check_output(argv, timeout=40).count(b".manifest") == 1
         d.run("wait", "t", "--timeout", "2s", code=3)
         run("exec", table, "--timeout", "2s", "--", "true", code=3)
         lake.proxy.set(mode="up")

@@ -11,6 +11,8 @@ from prefetchd.plan.isolated import isolated
 
 
 def test_a_parser_that_crashes_every_time_is_blamed_on_its_file_and_replaced():
+    os.kill(idle := isolated("/some/file", os.getpid), signal.SIGKILL)
+    os.waitid(os.P_PID, idle, os.WEXITED | os.WNOWAIT)
     with pytest.raises(CorruptError, match="/some/file"):
         isolated("/some/file", os.abort)
     assert isolated("/some/file", divmod, 7, 2) == (3, 1)

@@ -256,6 +256,7 @@ def test_a_branch_and_a_clone_in_a_bucket(maker, views, monkeypatch):
     with s3.server() as server:
         for name, value in s3.variables(server).items():
             monkeypatch.setenv(name, value)
+        monkeypatch.setattr("prefetchd.plan.lance.filtering._idle", [])  # it has other variables
         table, maker.uri = "s3://lake/my täble #1.lance", "s3://lake/my%20t%C3%A4ble%20%231.lance"
         dataset = maker.write()
         dataset.delete("id = 3")
