@@ -1,6 +1,7 @@
 """One mount from its mounting to its unmounting, be it standalone or a job's."""
 
 import contextlib
+import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import pyfuse3
@@ -19,6 +20,7 @@ from .tree import Freshness, Tree
 from .xattrs import Attributes
 
 _SAVE_SECONDS = 10
+_NUDGE_SECONDS = 1.0
 _TASKS = 1024  # a waiting miss occupies one
 
 
@@ -90,7 +92,14 @@ class Session:
             raise MountError(problem, self._point) from None
 
     async def _answer(self, nursery: trio.Nursery) -> None:
-        await pyfuse3.main(max_tasks=_TASKS)
+        # A killed caller takes its request back. If pyfuse3 was about to read it, that read blocks
+        # the event loop until the next request, or until a signal interrupts it.
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, _NUDGE_SECONDS, _NUDGE_SECONDS)
+        try:
+            await pyfuse3.main(max_tasks=_TASKS)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
         nursery.cancel_scope.cancel()
 
     async def _tune(self) -> None:

@@ -140,3 +140,20 @@ def test_a_fetch_that_finds_no_memory_does_not_end_the_mount(rig):
         assert failure.value.errno in (errno.EIO, errno.ENOMEM)
         resource.prlimit(pid, resource.RLIMIT_AS, before)
         assert rig.read("f", 0, 10) == data[:10]
+
+
+def test_a_request_that_its_killed_caller_takes_back_does_not_freeze_the_mount(rig):
+    def is_frozen():
+        return "fuse_dev" in Path(f"/proc/{mount.process.pid}/wchan").read_text()
+
+    with rig.mounted() as mount:
+        for _ in range(200):  # about one in ten is caught in between
+            with subprocess.Popen(
+                ["stat", "-f", *["."] * 2000], cwd=rig.point, stdout=subprocess.DEVNULL
+            ) as asker:
+                time.sleep(0.01)
+                asker.kill()
+            time.sleep(0.005)
+            if is_frozen():
+                break
+        until(lambda: not is_frozen(), "the mount to go on", limit=15)
