@@ -6,9 +6,12 @@ from unittest import mock
 
 import pytest
 
+from prefetchd.settings.storage import variables_read
+from prefetchd.settings.urls import STORES
+
 from .support import corpus, lakes, mounts, s3, sites
 from .support.install import install_wheel
-from .support.processes import NOBODY, assert_marked_root, require
+from .support.processes import NOBODY, assert_marked_root, no_sign_in, require
 
 
 def pytest_addoption(parser):
@@ -43,7 +46,9 @@ def no_cloud():
         nowhere = s3.Server(closed.getsockname()[1])
         for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
             patch.delenv(name)
-        for name, value in (s3.variables(nowhere) | {"AWS_METADATA_ENDPOINT": nowhere.url}).items():
+        for name in {name for store in STORES.values() for name in variables_read(store).values()}:
+            patch.delenv(name)
+        for name, value in (s3.variables(nowhere) | no_sign_in()).items():
             patch.setenv(name, value)
         for name in ("PREFETCHD_CACHE_DIR", "XDG_RUNTIME_DIR"):
             patch.delenv(name, raising=False)

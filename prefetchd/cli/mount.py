@@ -12,6 +12,7 @@ from ..errors import MountError, UsageError
 from ..settings import options
 from ..settings.units import parse_duration, parse_rate, parse_size
 from ..settings.urls import is_url
+from ..system.client import variables
 from .logs import start_logging
 from .selection import flag
 
@@ -20,10 +21,15 @@ _LARGEST_BLOCK = 64 << 20
 
 def configure_mount(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("origin", metavar="ORIGIN", help="s3://BUCKET/PREFIX, gs://, az://, or a directory")
+    add(
+        "origin",
+        metavar="ORIGIN",
+        help="s3://BUCKET/PREFIX, gs://, az://, abfss://, or a directory",
+    )
     add("point", metavar="MOUNTPOINT", help="where to show it")
     add("--cache-dir", metavar="DIR", required=True, help="an empty directory on a local disk")
     add("--cache-size", metavar="SIZE", help="the most to keep (default: 80%% of the free space)")
+    add("--credentials", metavar="FILE", help="variables, read again when the store refuses a key")
     add("--block-size", metavar="SIZE", default="1MiB", help="the unit of fetching (1MiB)")
     add("--revalidate", metavar="T", default="2s", help="how soon a replaced file shows (2s)")
     add("--allow-other", action="store_true", help="let other users in, as far as modes allow")
@@ -89,6 +95,8 @@ def mount(args: argparse.Namespace) -> None:
         raise UsageError(f"a directory has owners and modes of its own; drop --{min(extra)}")
     if is_url(origin) and slow:
         raise UsageError("--slow-origin is for a directory; drop it")
+    if args.credentials:
+        variables.follow(options.absolute_path(args.credentials))
     require_extra()
     from ..mount.objects import Owner
     from ..mount.server import Settings, serve

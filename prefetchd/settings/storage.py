@@ -17,8 +17,9 @@ _OF_ANY_CLIENT = """
     default_content_type http1_only http2_only http2_keep_alive_interval http2_keep_alive_timeout
     http2_keep_alive_while_idle http2_max_frame_size pool_idle_timeout pool_max_idle_per_host
     proxy_url proxy_ca_certificate proxy_excludes randomize_addresses read_timeout timeout
-    user_agent skip_signature
+    user_agent
 """
+CLIENT_SETTINGS = _OF_ANY_CLIENT.split()
 _OF_A_STORE = {
     "aws": """
         access_key_id secret_access_key session_token,token region default_region
@@ -64,7 +65,7 @@ _AWS_KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
 
 def _names(store: str) -> dict[str, str]:
     names = {"bearer_token": "azure_storage_token"} if store == "azure" else {}
-    for setting in (_OF_ANY_CLIENT + _OF_A_STORE[store]).split():
+    for setting in (*CLIENT_SETTINGS, "skip_signature", *_OF_A_STORE[store].split()):
         aliases = setting.lstrip("!").split(",")
         spellings = [f"{store}_{alias}" for alias in aliases]
         spellings += [alias.removeprefix("storage_") for alias in aliases if setting[0] != "!"]

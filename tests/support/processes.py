@@ -1,6 +1,8 @@
 """Starting, finding and ending the processes that a test owns."""
 
+import atexit
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -52,9 +54,29 @@ def until(condition, what="the condition", limit=60):
     return value
 
 
+@functools.cache
+def _closed():
+    (closed := socket.socket()).bind(("127.0.0.1", 0))
+    atexit.register(closed.close)
+    return closed.getsockname()[1]
+
+
+def no_sign_in():
+    """Points all that a client without keys would ask at a closed local port."""
+    host = f"127.0.0.1:{_closed()}"
+    urls = ["AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT", "AZURE_MSI_ENDPOINT"]
+    urls += [f"AWS_ENDPOINT_URL_{service}" for service in ("STS", "SSO", "SSO_OIDC")]
+    hosts = ["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"]
+    return (
+        dict.fromkeys([*urls, "AZURE_AUTHORITY_HOST"], f"http://{host}")
+        | dict.fromkeys(hosts, host)
+        | {"AWS_EC2_METADATA_DISABLED": "true"}
+    )
+
+
 def clean_environment(home):
     """No credentials, proxies or config files of the user's."""
-    return {"PATH": SEARCH_PATH, "HOME": str(home), "AWS_EC2_METADATA_DISABLED": "true"}
+    return {"PATH": SEARCH_PATH, "HOME": str(home)} | no_sign_in()
 
 
 def _own_ports():

@@ -15,6 +15,7 @@ from .mounts import mounted
 from .processes import program, skip_if_quick
 
 BUCKET, KEY, SECRET = "lake", "test-key", "test-secret-0123"
+NEXT_KEY, NEXT_SECRET = "next-key", "next-secret-4567"  # for a rotation
 
 
 def variables(endpoint):
@@ -73,7 +74,7 @@ class Server:
 def _serve(listener):
     from .s3_server import serve
 
-    serve(listener, BUCKET, {KEY: SECRET})
+    serve(listener, BUCKET, {KEY: SECRET, NEXT_KEY: NEXT_SECRET})
 
 
 @contextlib.contextmanager

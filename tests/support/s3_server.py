@@ -55,6 +55,8 @@ class _Handler(BaseHTTPRequestHandler):
         return key.hex()
 
     def refusal(self):
+        if self.headers.get("Authorization", "").removeprefix("Bearer ") in self.server.secrets:
+            return None  # a stand-in for another cloud has checked the request
         if not (match := _AUTHORIZATION.fullmatch(self.headers.get("Authorization", ""))):
             return "AccessDenied"
         key, scope, names, signature = match.groups()
