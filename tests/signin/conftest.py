@@ -1,6 +1,8 @@
 import os
+import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import lance
 import pyarrow as pa
@@ -26,30 +28,38 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def cloud(server, tmp_path):
+def cloud(server, tmp_path_factory):
     """The variables name the store, and no keys. Any other host is behind a closed proxy."""
+    home = tmp_path_factory.getbasetemp() / "signed-in"  # botocore keeps the first that it sees
+    shutil.rmtree(home, ignore_errors=True)
+    (home / ".aws").mkdir(parents=True)
     with gateway(server) as store, gateway() as service:
         for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
             del os.environ[name]
         os.environ.update(
-            HOME=str(tmp_path),
+            HOME=str(home),
             AWS_ENDPOINT=store.url,
             GOOGLE_BASE_URL=store.url,
             AZURE_STORAGE_ENDPOINT=store.url,
             https_proxy=os.environ["AWS_METADATA_ENDPOINT"],
             HTTPS_PROXY=os.environ["AWS_METADATA_ENDPOINT"],
         )
-        (tmp_path / ".aws").mkdir()
         yield Cloud(store, service)
 
 
+def connect(url):
+    """A bucket that retries nothing, so that only its client can mend a fault."""
+    with mock.patch.dict(os.environ, OBJECT_STORE_CLIENT_MAX_RETRIES="0"):
+        return Bucket(url, is_patient=False)
+
+
 def read(bucket):
-    return bytes(bucket.read("f", bucket.head("f").etag, 0, len(DATA)))
+    return bytes(bucket.read("f", bucket.head("f"), 0, len(DATA)))
 
 
 def fault_of(url):
     with pytest.raises(OSError) as caught:
-        Bucket(url, 1).head("f")
+        connect(url).head("f")
     assert "hush" not in str(caught.value) and s3.SECRET not in str(caught.value)
     return caught.value
 

@@ -1,5 +1,6 @@
 """Each way of signing in to AWS, and keys that expire or are rotated."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -11,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from prefetchd.errors import MountError
-from prefetchd.system.bucket import Bucket
 from prefetchd.system.faults import Outlook
 
 from ..support import s3
@@ -19,7 +19,7 @@ from ..support.commands import run
 from ..support.gateway import Answer, refusal
 from ..support.install import CHECKOUT
 from ..support.processes import program, require, until
-from .conftest import DATA, assert_lance_opens, fault_of, read
+from .conftest import DATA, assert_lance_opens, connect, fault_of, read
 
 URL = "s3://lake"
 ROLE = "arn:aws:iam::123456789012:role/reader"
@@ -29,7 +29,7 @@ IN_VARIABLES = {"AWS_ACCESS_KEY_ID": s3.KEY, "AWS_SECRET_ACCESS_KEY": s3.SECRET}
 
 
 def profile(text):
-    Path.home().joinpath(".aws/config").write_text(f"\ufeff[profile lab]\n{text}", newline="\r\n")
+    Path.home().joinpath(".aws/config").write_text(f"[profile lab]\n{text}", newline="\r\n")
     os.environ["AWS_PROFILE"] = "lab"
 
 
@@ -73,9 +73,9 @@ def instance(cloud):
 @pytest.mark.parametrize("way", [sso, assumed_role, web_identity, process, container, instance])
 def test_an_expired_token_is_renewed(cloud, way):
     way(cloud)
-    bucket = Bucket(URL, 1)
-    etag = bucket.head("f").etag
-    for request in (lambda: read(bucket), lambda: bytes(bucket.read("f", etag, 0, 10))):
+    bucket = connect(URL)
+    found = bucket.head("f")
+    for request in (lambda: read(bucket), lambda: bytes(bucket.read("f", found, 0, 10))):
         cloud.valid.clear()
         assert request() == DATA
     assert len(cloud.issued) == 3
@@ -84,16 +84,13 @@ def test_an_expired_token_is_renewed(cloud, way):
 @pytest.mark.parametrize("way", [process, container, instance])
 def test_lance_signs_in_the_same_way(cloud, way):
     way(cloud)
-    config = Path.home() / ".aws/config"
-    if config.exists():  # Lance refuses a BOM
-        config.write_text(config.read_text("utf-8-sig"))
     assert_lance_opens(f"{URL}/t.lance")
 
 
 def test_keys_are_renewed_before_they_expire(cloud):
     web_identity(cloud)
     cloud.life = 3
-    bucket = Bucket(URL, 1)
+    bucket = connect(URL)
     read(bucket)
     first = cloud.issued[-1]
     until(
@@ -103,11 +100,11 @@ def test_keys_are_renewed_before_they_expire(cloud):
 
 def test_many_threads_share_one_renewal(cloud):
     web_identity(cloud)
-    bucket = Bucket(URL, 1)
-    etag = bucket.head("f").etag
+    bucket = connect(URL)
+    found = bucket.head("f")
     cloud.valid.clear()
     with ThreadPoolExecutor(300) as pool:
-        assert set(pool.map(lambda _: bytes(bucket.read("f", etag, 0, 10)), range(300))) == {DATA}
+        assert set(pool.map(lambda _: bytes(bucket.read("f", found, 0, 10)), range(300))) == {DATA}
     assert len(cloud.issued) == 2
 
 
@@ -115,17 +112,17 @@ def test_a_store_that_refuses_every_token_is_given_up(cloud):
     web_identity(cloud)
     cloud.store.rule = lambda _: cloud.stale
     with pytest.raises(OSError, match="ExpiredToken"):
-        Bucket(URL, 1).read("f", "", 0, 1)
+        connect(URL).children("")
     assert len(cloud.issued) <= 4
 
 
 def test_an_everyday_refusal_is_rarely_a_reason_to_sign_in(cloud):
     web_identity(cloud)
     cloud.store.rule = lambda _: refusal(403, "AccessDenied")
-    bucket = Bucket(URL, 1)
+    bucket = connect(URL)
     for _ in range(100):
         with pytest.raises(OSError, match="403"):
-            bucket.head("absent")
+            bucket.children("absent")
     assert len(cloud.issued) < 10 and len(cloud.store.requests) < 110
 
 
@@ -141,25 +138,26 @@ def test_an_everyday_refusal_is_rarely_a_reason_to_sign_in(cloud):
 )
 def test_an_outage_of_the_service_may_pass(cloud, way, outage):
     way(cloud)
-    bucket = Bucket(URL, 1)
+    bucket = connect(URL)
     read(bucket)
     cloud.outage = outage
     cloud.valid.clear()
     with pytest.raises(OSError) as caught:
         read(bucket)
     assert caught.value.outlook is Outlook.PASSING and "hush" not in str(caught.value)
-    cloud.outage, bucket.tries = False, None
+    cloud.outage = False
+    bucket.outlast_outages()
     assert read(bucket) == DATA
 
 
 def test_keys_that_still_hold_outlast_an_outage(cloud):
     web_identity(cloud)
-    bucket = Bucket(URL, 1)
+    bucket = connect(URL)
     read(bucket)
     cloud.outage, serve = None, cloud.store.rule
     cloud.store.rule = lambda asked: serve(asked) if asked.key == "f" else refusal(403, "No")
     with pytest.raises(OSError, match="403"):
-        bucket.head("absent")
+        bucket.children("absent")
     assert len(cloud.service.requests) == 2 and read(bucket) == DATA
 
 
@@ -172,7 +170,7 @@ def test_a_lasting_failure_names_its_fix(cloud):
     assert "STS answers 403 AccessDenied; check the role" in str(fault)
     assert fault.outlook is Outlook.LASTING and not fault.is_refusal
     os.unlink(os.environ["AWS_WEB_IDENTITY_TOKEN_FILE"])
-    assert "token: No such file" in str(fault_of(URL))
+    assert "AWS_WEB_IDENTITY_TOKEN_FILE: No such file" in str(fault_of(URL))
     profile("credential_process = sh -c 'echo hush >&2; echo hush; exit 1'\n")
     assert 'credential_process of the AWS profile "lab" fails' in str(fault_of(URL))
     profile("credential_process = echo hush\n")
@@ -181,30 +179,35 @@ def test_a_lasting_failure_names_its_fix(cloud):
     assert '"absent"' in str(fault_of(URL))
     os.environ["AWS_PROFILE"] = "absent"
     with pytest.raises(MountError, match='no AWS profile "absent"'):
-        Bucket(URL)
+        connect(URL)
     Path.home().joinpath(".aws/credentials").write_text("hush\n")
     said = run("plan", f"{URL}/t.lance", code=5).stderr
     assert "mend it" in said and "hush" not in said
     os.environ.update(IN_VARIABLES)
-    assert read(Bucket(URL, 1)) == DATA
+    assert read(connect(URL)) == DATA
 
 
 def test_a_new_sso_login_is_picked_up(cloud):
     sso(cloud, until="2020-01-01T00:00:00Z")
-    bucket = Bucket(URL, 1)
+    bucket = connect(URL)
     with pytest.raises(OSError, match="run `aws sso login --profile lab`") as caught:
         read(bucket)
     assert caught.value.outlook is Outlook.LASTING
     sso(cloud)
-    until(lambda: bucket._client.store and cloud.issued)
-    assert read(bucket) == DATA
+
+    def reads():
+        with contextlib.suppress(OSError):
+            return read(bucket)
+
+    assert until(reads) == DATA
 
 
 def test_a_profile_as_people_save_it_is_read_again_when_refused(cloud):
     keys = Path.home() / ".aws/credentials"
     written = KEYS.replace("aws_secret_access_key ", "AWS_SECRET_ACCESS_KEY")
     keys.write_text(f"\ufeff[default]\n[ default ] # mine\n{written}", newline="\r\n")
-    assert read(bucket := Bucket(URL, 1)) == DATA
+    bucket = connect(URL)
+    assert read(bucket) == DATA
     cloud.valid = {s3.NEXT_KEY}
     for _ in range(3):
         with pytest.raises(OSError, match="403"):
@@ -218,7 +221,7 @@ def test_a_profiles_endpoint_and_region_hold_with_keys_in_variables(cloud):
     Path.home().joinpath(".aws/config").write_text(config)
     os.environ.update(IN_VARIABLES, AWS_PROFILE="lab")
     del os.environ["AWS_ENDPOINT"], os.environ["AWS_REGION"]
-    assert read(Bucket(URL, 1)) == DATA
+    assert read(connect(URL)) == DATA
     assert_lance_opens(f"{URL}/t.lance")
     assert all("/eu-north-1/" in own.headers["authorization"] for own in cloud.store.requests)
 
@@ -235,7 +238,7 @@ def test_the_stores_endpoint_is_not_where_a_role_is_assumed(cloud):
 def test_the_sdk_is_loaded_only_when_needed(cloud, python):
     require(os.path.exists(python), "scripts/setup --test installs the oldest releases")
     code = "import sys; from prefetchd.system.bucket import Bucket\n"
-    code += f"print(Bucket('{URL}', 1).head('f').size, 'botocore' in sys.modules)"
+    code += f"print(Bucket('{URL}', False).head('f').size, 'botocore' in sys.modules)"
     web_identity(cloud)
     for more, said in (({}, "10 True\n"), (IN_VARIABLES, "10 False\n")):
         env = os.environ | more
@@ -246,9 +249,6 @@ def test_the_sdk_is_loaded_only_when_needed(cloud, python):
 
 def test_a_job_runs_under_a_role(cloud):
     process(cloud)
-    Path.home().joinpath(".aws/config").write_text(
-        Path.home().joinpath(".aws/config").read_text("utf-8-sig")
-    )
     job = "import lance, os; print(lance.dataset(os.environ['PREFETCHD_PATH']).to_table().num_rows)"
     done = run("exec", f"{URL}/t.lance", "--wait", "--", sys.executable, "-c", job)
     assert done.stdout == "3\n" and "hush" not in done.stderr

@@ -11,12 +11,11 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from prefetchd.errors import MountError
 from prefetchd.settings.urls import bucket_url
-from prefetchd.system.bucket import Bucket
 from prefetchd.system.faults import Outlook
 
 from ..support import azure
 from ..support.gateway import Answer
-from .conftest import DATA, assert_lance_opens, fault_of, read
+from .conftest import DATA, assert_lance_opens, connect, fault_of, read
 
 AZURE = "abfss://lake@tests.dfs.core.windows.net"
 
@@ -78,7 +77,8 @@ SERVICES = [external_account, google_metadata, client_secret, workload_identity,
 
 @pytest.mark.parametrize("way", [*SERVICES, azure_cli])
 def test_an_expired_token_is_renewed(cloud, way):
-    assert read(bucket := Bucket(url := way(cloud), 1)) == DATA
+    bucket = connect(url := way(cloud))
+    assert read(bucket) == DATA
     cloud.valid.clear()
     assert read(bucket) == DATA and len(cloud.issued) == 2
     assert_lance_opens(f"{url}/t.lance")
@@ -106,7 +106,7 @@ def test_an_outage_may_pass_and_a_refusal_lasts(cloud, way):
 def test_a_fixed_token(cloud, url, name, value):
     os.environ[name] = value
     cloud.issue()
-    assert read(Bucket(url, 1)) == DATA
+    assert read(connect(url)) == DATA
     assert_lance_opens(f"{url}/t.lance")
     cloud.valid.clear()
     assert fault_of(url).status == 401
@@ -127,7 +127,7 @@ def test_a_service_account_signs_its_own_token(cloud):
         return serve(request)
 
     cloud.store.rule = take_any_jwt
-    assert read(Bucket("gs://lake", 1)) == DATA
+    assert read(connect("gs://lake")) == DATA
     assert_lance_opens("gs://lake/t.lance")
 
 
@@ -145,15 +145,15 @@ def test_what_cannot_work_is_explained(cloud):
     (Path.home() / "google.json").write_text("hush")
     for url, cause in (("gs://lake", "not JSON"), ("az://lake@a.example", "not one of Azure's")):
         with pytest.raises(MountError, match=cause):
-            Bucket(url)
+            connect(url)
 
 
 def test_each_spelling_of_a_container_is_signed_for_its_account():
     with azure.azurite() as variables:
         os.environ.update(variables)
-        assert Bucket("abfss://lake", 1).children("") is None
+        assert connect("abfss://lake").children("") is None
         os.environ["AZURE_STORAGE_ACCOUNT_NAME"] = "other"
         for url in (AZURE, "az://lake@tests", "az://lake@tests.blob.core.windows.net"):
-            assert Bucket(bucket_url(url), 1).children("") is None
+            assert connect(bucket_url(url)).children("") is None
         with pytest.raises(OSError, match="403"):
-            Bucket("az://lake", 1).children("")
+            connect("az://lake").children("")

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from prefetchd.errors import UsageError
-from prefetchd.system.bucket import Bucket
 from prefetchd.system.client import variables
 
 from ..daemon.test_systemd import boot  # noqa: F401
@@ -15,7 +14,7 @@ from ..support import s3
 from ..support.cloud import Cloud
 from ..support.gateway import gateway
 from ..support.processes import no_sign_in
-from .conftest import DATA, read
+from .conftest import DATA, connect, read
 
 KEYS = f"AWS_ACCESS_KEY_ID={s3.KEY}\nAWS_SECRET_ACCESS_KEY={s3.SECRET}\n"
 NEXT_KEYS = f"AWS_ACCESS_KEY_ID={s3.NEXT_KEY}\nAWS_SECRET_ACCESS_KEY={s3.NEXT_SECRET}\n"
@@ -42,7 +41,8 @@ def test_the_file_is_read_as_systemd_reads_it(file):
 def test_the_file_is_read_again_when_its_keys_are_refused(cloud, file):
     file.write_text(f"AWS_ENDPOINT={cloud.store.url}\n{KEYS}AWS_SESSION_TOKEN={cloud.issue()}\n")
     variables.follow(str(file))
-    assert read(bucket := Bucket("s3://lake", 1)) == DATA
+    bucket = connect("s3://lake")
+    assert read(bucket) == DATA
     cloud.valid = {s3.NEXT_KEY}
     for unfinished in (b"", b"\xff"):
         file.write_bytes(unfinished)

@@ -106,7 +106,7 @@ class Client:
             return fault_of(error)
         if isinstance(fault, NoKeys) and time.monotonic() >= self._settled_at:
             return SignInFault("the cloud's metadata service gives no keys", Outlook.PASSING)
-        return SignInFault(fault.strerror or "", fault.outlook)  # each thread raises its own
+        return SignInFault(fault.cause, fault.outlook)  # each thread raises its own
 
     def recover(self, used: Any, fault: StoreFault) -> bool:
         """Whether a request that failed so on the store `used` should be repeated at once.
@@ -146,7 +146,7 @@ class Client:
         has_new_files = _stamps(self._setup) != self._stamps
         if has_new_files or self._renewed_at > self._request.began:
             return has_new_files
-        if not self._setup.sign_in and not self._setup.obstore_signs_in:
+        if not self._setup.renews:
             return False
         if (
             fault.code in _OF_STALE_KEYS
@@ -183,23 +183,19 @@ class Client:
         try:
             setup = _SETUPS[self._kind](self._bucket, self._given)
             keys = setup.sign_in() if setup.sign_in else None
-            if self._lacks_region(setup):
-                guess = setup.config.get("aws_default_region", "us-east-1")
-                self._region = region.by_header(setup.config) or guess
-            self._adopt(setup, keys)
+            if is_new := self._lacks_region(setup):
+                self._region = region.by_header(setup.config) or "us-east-1"
+            is_new |= setup.renews and not keys  # a store keeps the token that it got by itself
+            self._adopt(setup, keys, is_new or (setup, keys) != (self._setup, self._keys))
         except SignInFault as fault:
             self._fail(fault)
         except Exception as error:  # of an SDK, whose words may quote a secret
             self._fail(SignInFault(f"cannot sign in: {type(error).__name__}", Outlook.UNKNOWN))
         self._renewed_at = time.monotonic()
 
-    def _adopt(self, setup: Setup, keys: Keys | None) -> None:
+    def _adopt(self, setup: Setup, keys: Keys | None, is_new: bool) -> None:
         with self._starting:
-            if (
-                (setup, keys) != (self._setup, self._keys)
-                or setup.obstore_signs_in
-                or not self._due
-            ):
+            if is_new:
                 self._store = stores.make(self._kind, setup, keys, self._region)
             self._setup, self._keys, self._failure = setup, keys, None
         self._expiry = keys.expiry if keys and keys.expiry else math.inf

@@ -34,7 +34,7 @@ def setup(bucket: str, given: dict[str, str]) -> Setup:
     if bucket.endswith("--x-s3"):
         config["aws_s3_express"] = "true"
     home = given.get("aws_region") or given.get("aws_default_region") or profile.get("region")
-    if "aws_endpoint" in config or is_true(config.get("aws_s3_express")):
+    if home or "aws_endpoint" in config or is_true(config.get("aws_s3_express")):
         config["aws_region"] = home or _LANCES_REGION
     if has_keys:
         return Setup(config, profiles.files())
@@ -47,12 +47,13 @@ def setup(bucket: str, given: dict[str, str]) -> Setup:
     tokens = ("aws_web_identity_token_file", "aws_container_authorization_token_file")
     files = (*profiles.files(), *map(given.get, tokens), profile.get("web_identity_token_file"))
     signs_in = bool(profile.keys() & _NEED_THE_SDK)
-    return Setup(config, files, functools.partial(_by_sdk, sections, name, signs_in, home, given))
+    sign_in = functools.partial(_by_sdk, sections, name, signs_in, home, given)
+    return Setup(config, files, sign_in, renews=True)
 
 
 def _by_sdk(
     sections: profiles.Sections, name: str, signs_in: bool, home: str | None, given: dict[str, str]
 ) -> Keys:
-    from .aws_sdk import sign_in  # which takes longer to import than all the rest of a start
+    from .aws_sdk import sign_in  # which is slow to import
 
     return sign_in(sections, name, signs_in, home, given.get("aws_metadata_endpoint"))

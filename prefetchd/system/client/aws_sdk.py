@@ -2,17 +2,24 @@
 
 import os
 import re
+import tempfile
 from typing import Any
 
 import botocore.config
 import botocore.exceptions as errors
 import botocore.session
+from botocore.parsers import ResponseParserError
 
 from ..faults import Outlook
 from . import profiles
 from .setup import Keys, NoKeys, SignInFault, of_service
 
 _METADATA = "ec2_metadata_service_endpoint"
+_OF_SETTINGS = (
+    errors.InvalidConfigError,
+    errors.PartialCredentialsError,
+    errors.MissingDependencyException,
+)
 
 
 class _Session(botocore.session.Session):  # type: ignore[misc]
@@ -41,7 +48,8 @@ def sign_in(
         for title, own in sections.items()
     }
     # botocore reads settings only from a path, and refuses a BOM or a repeated section.
-    with open(os.memfd_create("aws-config"), "w") as copy:
+    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryFile("w", dir=in_memory) as copy:
         print(profiles.as_text(clean), file=copy, flush=True)
         fixed = {
             "profile": name,
@@ -79,8 +87,10 @@ def _explained(error: Exception, name: str) -> SignInFault:
             return of_service("AWS STS", status, code, "check the role, and who may assume it")
         return of_service("AWS SSO", status, code, f"{login}, and check its account and role")
     if isinstance(error, errors.SSLError):
-        return SignInFault("cannot sign in: TLS fails; name the issuer in AWS_CA_BUNDLE", _MAYBE)
-    if isinstance(error, errors.ConnectionError | errors.HTTPClientError):
+        return SignInFault(
+            "cannot sign in: TLS fails; name the issuer in AWS_CA_BUNDLE", Outlook.UNKNOWN
+        )
+    if isinstance(error, errors.ConnectionError | errors.HTTPClientError | ResponseParserError):
         return of_service("AWS's sign-in service", 0, "", "")
     if isinstance(error, errors.CredentialRetrievalError):
         if error.kwargs["provider"] == "container-role":
@@ -88,19 +98,11 @@ def _explained(error: Exception, name: str) -> SignInFault:
             return of_service("the container's credential service", status, "", "check its role")
         if error.kwargs["provider"] == "custom-process":
             cause = f'the credential_process of the AWS profile "{name}" fails; run it to see why'
-            return SignInFault(cause, _MAYBE)
+            return SignInFault(cause, Outlook.UNKNOWN)
         return NoKeys(f'check the credential_source of the AWS profile "{name}"')
     if isinstance(error, OSError):
         return SignInFault(f"cannot sign in: {error.filename}: {error.strerror}; check that path")
     if isinstance(error, _OF_SETTINGS):
         return SignInFault(f"cannot sign in: {error}")
     cause = f"cannot sign in: the keys given are expired or malformed ({type(error).__name__})"
-    return SignInFault(f'{cause}; check the AWS profile "{name}"', _MAYBE)
-
-
-_MAYBE = Outlook.UNKNOWN
-_OF_SETTINGS = (
-    errors.InvalidConfigError,
-    errors.PartialCredentialsError,
-    errors.MissingDependencyException,
-)
+    return SignInFault(f'{cause}; check the AWS profile "{name}"', Outlook.UNKNOWN)

@@ -2,6 +2,7 @@
 
 import re
 
+from ...settings.storage import is_true
 from .setup import Setup, SignInFault
 
 _FIXED = {"azure_storage_account_key", "azure_storage_sas_key", "azure_storage_token"}
@@ -24,4 +25,5 @@ def setup(bucket: str, given: dict[str, str]) -> Setup:
             "host in AZURE_STORAGE_ENDPOINT"
         )
     files = (given.get("azure_federated_token_file"),)
-    return Setup(config, files, obstore_signs_in=not given.keys() & _FIXED)
+    is_fixed = given.keys() & _FIXED or is_true(given.get("azure_skip_signature"))
+    return Setup(config, files, renews=not is_fixed)

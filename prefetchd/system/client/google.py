@@ -8,6 +8,7 @@ from datetime import timezone
 from pathlib import Path
 from typing import Any
 
+from ...settings.storage import is_true
 from ..faults import Outlook
 from . import web
 from .setup import Keys, Setup, SignInFault, of_service
@@ -20,14 +21,14 @@ def setup(bucket: str, given: dict[str, str]) -> Setup:
     config = given | {"google_bucket": bucket}
     if token := config.pop("google_storage_token", None):
         config["google_bearer_token"] = token
-    if "google_bearer_token" in config:
+    if "google_bearer_token" in config or is_true(given.get("google_skip_signature")):
         return Setup(config)
     path = given.get("google_application_credentials")
     files = (path, given.get("google_service_account"))
     has_account = given.keys() & {"google_service_account", "google_service_account_key"}
     if path and not has_account and (account := _external_account(path)):
-        return Setup(config, files, functools.partial(_exchange, account))
-    return Setup(config, files, obstore_signs_in=True)
+        return Setup(config, files, functools.partial(_exchange, account), renews=True)
+    return Setup(config, files, renews=True)
 
 
 def _external_account(path: str) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""The profiles in ~/.aws, read as leniently as Lance reads them, and without the SDK."""
+"""The profiles in ~/.aws, read as people save them, and without the SDK."""
 
 import configparser
 import io

@@ -18,7 +18,7 @@ class Setup:
     files: tuple[str | None, ...] = ()  # a change to which may mean new keys
     # Raises SignInFault. Without it, the keys are in `config`, or obstore signs in by itself.
     sign_in: Callable[[], Keys] | None = dataclasses.field(default=None, compare=False)
-    obstore_signs_in: bool = False
+    renews: bool = False  # whether signing in again may give other keys, with the same files
 
 
 class SignInFault(StoreFault):

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from ...settings.storage import CLIENT_SETTINGS, HEADERS
+from ...settings.storage import CLIENT_SETTINGS, HEADERS, variables_read
 from ..faults import Outlook, StoreFault, fault_of
 from .setup import Keys, NoKeys, Setup, SignInFault, of_service
 
@@ -43,7 +43,11 @@ def make(kind: str, setup: Setup, keys: Keys | None, region: str | None) -> Any:
             credential_provider=provide if setup.sign_in else None,
         )
     except Exception as error:
-        raise SignInFault(fault_of(error).strerror or "") from None
+        bare = [
+            n for n in variables_read(kind).values() if not n.lower().startswith(tuple(_CLASSES))
+        ]
+        hint = f"; Lance takes {', '.join(bare)} from the environment too" * bool(bare)
+        raise SignInFault(fault_of(error).cause + hint) from None
 
 
 def sign_in_fault(kind: str, error: Exception) -> StoreFault | None:
