@@ -134,6 +134,7 @@ def test_an_everyday_refusal_is_rarely_a_reason_to_sign_in(cloud):
         (web_identity, Answer(503, {}, b"hush")),
         (container, Answer(500, {}, b"hush")),
         (instance, None),
+        (process, None),
     ],
 )
 def test_an_outage_of_the_service_may_pass(cloud, way, outage):

@@ -27,6 +27,7 @@ _OF_STALE_KEYS = {
 _AHEAD_SECONDS = 300.0  # of their expiry, keys are renewed
 _WAIT_SECONDS = 30.0  # for a sign-in, before a request fails and says why
 _SOON_SECONDS = 0.5  # the least time between two sign-ins
+_DOUBT_SECONDS = 180.0  # for which a source of keys that worked, and gives no reason, may come back
 _REPEATS = 3  # of one request
 _SETTLED_SECONDS = 60.0  # by when a client that could never sign in has been given up
 
@@ -77,7 +78,7 @@ class Client:
         self._stamps = _stamps(self._setup)
         self._failure: StoreFault | None = None
         self._renewal: threading.Thread | None = None
-        self._renewed_at = -math.inf
+        self._renewed_at = self._doubted_until = -math.inf
         # On the wall clock, which goes on while a machine sleeps, as the keys' life does.
         is_ready = not self._setup.sign_in and not self._lacks_region(self._setup)
         self._due = self._expiry = math.inf if is_ready else 0.0
@@ -106,6 +107,8 @@ class Client:
             return fault_of(error)
         if isinstance(fault, NoKeys) and time.monotonic() >= self._settled_at:
             return SignInFault("the cloud's metadata service gives no keys", Outlook.PASSING)
+        if fault.outlook is Outlook.UNKNOWN and time.monotonic() < self._doubted_until:
+            return SignInFault(fault.cause, Outlook.PASSING)
         return SignInFault(fault.cause, fault.outlook)  # each thread raises its own
 
     def recover(self, used: Any, fault: StoreFault) -> bool:
@@ -144,7 +147,8 @@ class Client:
 
     def _wants_keys(self, fault: StoreFault) -> bool:
         has_new_files = _stamps(self._setup) != self._stamps
-        if has_new_files or self._renewed_at > self._request.began:
+        was_tried = self._renewed_at > self._request.began and not (self._failure and self._keys)
+        if has_new_files or was_tried:
             return has_new_files
         if not self._setup.renews:
             return False
@@ -210,5 +214,5 @@ class Client:
             self._due = time.time() + min(max(life / 2, _SOON_SECONDS), 30)
         if self._keys and life <= 0:
             with self._starting:
-                self._keys = None
+                self._keys, self._doubted_until = None, time.monotonic() + _DOUBT_SECONDS
                 self._store = stores.make(self._kind, self._setup, None, self._region)
