@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from . import bucket, chart, overheads, partial, planning, staged, training, views, warming
+from . import bucket, chart, cost, overheads, partial, planning, staged, training, views, warming
 
 SUITES = {
     "training": training.training,
@@ -12,7 +12,7 @@ SUITES = {
     "rclone": warming.rclone,
     "bucket": warming.bucket,
     "shapes": warming.shapes,
-    "requests": bucket.requests,
+    "cost": cost.cost,
     "hits": bucket.hits,
     "start": bucket.start,
     "record": bucket.record,

@@ -4,7 +4,6 @@ import contextlib
 import os
 import random
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -62,24 +61,6 @@ def slowed_lake(fragments: int, rows: int, row_bytes: int = 30_000) -> Iterator[
         lake.proxy.set(**LINK)
         os.sync()
         yield lake
-
-
-def requests(runs: int) -> None:
-    with slowed_lake(500, 8) as lake:
-        prefetchd.warm(lake.attach().path / NAME)
-        samples = []
-        for seed in range(runs):
-            mounts.drop_page_cache(lake.path)
-            before = lake.proxy.settle(2)
-            seconds = takes(lake.path / NAME, 4000, seed)
-            used = lake.proxy.settle(2) - before
-            samples.append((used.requests, used.gets, seconds))
-        row = list(map(statistics.median, zip(*samples, strict=True)))
-        table(
-            "A warm epoch of 4,000 rows over 500 fragments",
-            ["Requests", "For data", "Seconds"],
-            [row],
-        )
 
 
 def hits(runs: int) -> None:

@@ -15,7 +15,7 @@ from ..formats import tables_of
 from ..settings.options import path_or_url
 from ..settings.times import NANOSECONDS, format_time
 from ..settings.units import format_duration, format_size, printable
-from ..settings.urls import is_url
+from ..settings.urls import as_written, is_url
 from ..system.mountinfo import MountTable
 from .flags import add_json, duration
 from .output import columns, complain, print_json
@@ -107,7 +107,12 @@ def _ago_ns(seconds: float) -> int:
 def _list(directory: str, tables: Tables, as_json: bool) -> None:
     total = sum(map(_size, tables.values()))
     facts = [
-        (table, _size(own), format_time(_used_ns(own)), any(item.is_in_use for item in own))
+        (
+            table and as_written(table),
+            _size(own),
+            format_time(_used_ns(own)),
+            any(item.is_in_use for item in own),
+        )
         for table, own in tables.items()
     ]
     if as_json:

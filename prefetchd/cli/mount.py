@@ -14,9 +14,10 @@ from ..settings.units import parse_duration, parse_rate, parse_size
 from ..settings.urls import is_url
 from ..system.client import variables
 from .logs import start_logging
-from .selection import flag
+from .selection import add_storage, flag, storage_of
 
 _LARGEST_BLOCK = 64 << 20
+_LANCES_FILES = ("*.lance", "*.blob", "*/_deletions/*", "*/_indices/*")
 
 
 def configure_mount(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,13 @@ def configure_mount(parser: argparse.ArgumentParser) -> None:
     add("--credentials", metavar="FILE", help="variables, read again when the store refuses a key")
     add("--block-size", metavar="SIZE", default="1MiB", help="the unit of fetching (1MiB)")
     add("--revalidate", metavar="T", default="2s", help="how soon a replaced file shows (2s)")
+    add(
+        "--write-once",
+        metavar="GLOB",
+        action="append",
+        help="files that are never rewritten (Lance's)",
+    )
+    add_storage(parser)
     add("--allow-other", action="store_true", help="let other users in, as far as modes allow")
     add("--uid", metavar="USER", help="the owner of a bucket's files (default: you)")
     add("--gid", metavar="GROUP", help="their group (default: yours)")
@@ -97,9 +105,13 @@ def mount(args: argparse.Namespace) -> None:
         raise UsageError("--slow-origin is for a directory; drop it")
     if args.credentials:
         variables.follow(options.absolute_path(args.credentials))
+    for name, value in storage_of(args, origin).items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
     require_extra()
     from ..mount.objects import Owner
     from ..mount.server import Settings, serve
+    from ..mount.tree import Freshness
 
     start_logging()
     serve(
@@ -109,7 +121,7 @@ def mount(args: argparse.Namespace) -> None:
             cache_dir=options.absolute_path(args.cache_dir),
             cache_size=values.get("cache_size"),
             block_size=values["block_size"],
-            revalidate=values["revalidate"],
+            freshness=Freshness(values["revalidate"], tuple(args.write_once or _LANCES_FILES)),
             allow_other=args.allow_other,
             owner=Owner(
                 values.get("uid", os.geteuid()),

@@ -39,14 +39,13 @@ class Settings:
     cache_dir: str
     cache_size: int | None
     block_size: int
-    revalidate: float
+    freshness: Freshness
     allow_other: bool
     owner: Owner
     keepers: tuple[int, ...]
     keep_for: float
     idle_after: float
     slowed: tuple[float, int] | None  # latency, and bytes a second
-    write_once: tuple[str, ...] = ("*.lance", "*.blob", "*/_deletions/*", "*/_indices/*")
 
 
 def serve(settings: Settings) -> None:
@@ -73,8 +72,7 @@ def serve(settings: Settings) -> None:
         lets_others_in=settings.allow_other,
     )
     mountpoint.make(point)
-    freshness = Freshness(settings.revalidate, settings.write_once)
-    session = Session(point, origin, top, cache, freshness, settings.allow_other)
+    session = Session(point, origin, top, cache, settings.freshness, settings.allow_other)
     with contextlib.closing(KeptWriter(cache.directory, settings.block_size)) as listed:
         trio.run(_serve, settings, point, session, cache, kept, listed)
     cache.close()  # now, since a thread stuck in the origin would keep its lock past our exit

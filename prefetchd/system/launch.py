@@ -1,6 +1,5 @@
 """Runs one of our functions in a new Python process."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -42,5 +41,7 @@ def news(process: "subprocess.Popen[bytes]") -> str:
 
 def last_words(process: "subprocess.Popen[bytes]") -> str:
     """The same, and closes the pipe."""
-    with process.stderr or contextlib.nullcontext():
-        return news(process)
+    said = news(process)
+    if process.stderr:
+        process.stderr.close()
+    return said
