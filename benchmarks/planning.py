@@ -34,7 +34,8 @@ from prefetchd.io import mounts, pool
 from prefetchd.model import Policy, Selection
 from prefetchd.worker import queries
 """,
-    work="queries.plan(mounts.Mounts(), Policy('', path, Selection(tuple(columns))), pool.Call())",
+    work="policy = Policy(path, path, Selection(tuple(columns)))\n"
+    "queries.plan(mounts.Mounts(), policy, pool.Call(), False)",
 )
 _PYLANCE = _MEASURE.format(
     imports="import lance, lance.file",

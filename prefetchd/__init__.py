@@ -3,7 +3,7 @@
 # Every command imports this file, so the public names load on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .api import plan_table, use, wait, warm
+    from .api import path, plan_table, use, wait, warm
     from .errors import PrefetchError
     from .model import FilePlan, Plan, Table, TableStatus
 
@@ -14,6 +14,7 @@ __all__ = [
     "PrefetchError",
     "Table",
     "TableStatus",
+    "path",
     "plan_table",
     "use",
     "wait",

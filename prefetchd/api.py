@@ -2,16 +2,18 @@
 
 import contextlib
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .control import client
 from .core.requests import Setup, Wait
 from .errors import PrefetchError, UnverifiedError, UsageError
 from .model import FilePlan, Limits, Plan, Policy, Table, TableStatus
 from .settings.options import (
+    JOBS_LIMITS,
     LIMITS,
     absolute_path,
     has_own_cache,
@@ -27,12 +29,17 @@ from .settings.units import parse_duration, parse_size
 from .worker.messages import Query
 from .worker.oneshot import ask_worker
 
+if TYPE_CHECKING:
+    from .job.ask import Ask
+    from .job.job import Job
+
 __all__ = [
     "FilePlan",
     "Plan",
     "PrefetchError",
     "Table",
     "TableStatus",
+    "path",
     "plan_table",
     "use",
     "wait",
@@ -48,9 +55,9 @@ def _seconds(duration: Duration) -> float | None:
     return parse_duration(duration) if isinstance(duration, str) else duration
 
 
-def _request(path: str, options: dict[str, Any]) -> tuple[Policy, Limits]:
+def _request(table: str, options: dict[str, Any]) -> tuple[Policy, Limits]:
     limits = parse_limits({key: options.pop(key) for key in LIMITS if key in options})
-    return Policy(path, path, parse_selection(options), literal=True), limits
+    return Policy(table, table, parse_selection(options), literal=True), limits
 
 
 def _cache(directory: StrPath | None, size: int | str | None) -> tuple[str | None, int | None]:
@@ -63,7 +70,11 @@ def _variables(table: StrPath, options: StorageOptions) -> dict[str, str | None]
     return variables_for(text(table), options) if options else {}
 
 
-def _warn(depth: int, message: str) -> None:
+def _warn(message: str) -> None:
+    """As from the caller's own line."""
+    frame, depth, ours = sys._getframe(), 1, (os.path.dirname(__file__), contextlib.__file__)
+    while frame.f_back and frame.f_code.co_filename.startswith(ours):
+        frame, depth = frame.f_back, depth + 1
     warnings.warn(message, RuntimeWarning, stacklevel=depth)
 
 
@@ -72,7 +83,7 @@ def _checked(status: TableStatus, require_verified: bool) -> TableStatus:
         message = client.unverified(status.to_json())
         if require_verified:
             raise UnverifiedError(message, status.path)
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        _warn(message)
     return status
 
 
@@ -91,7 +102,7 @@ def plan_table(
         Query(0, "plan", policy, (bool(timeout),)),
         _variables(table, storage_options),
     )
-    plan: Plan = ask_worker(setup, query, _seconds(timeout), None, variables, partial(_warn, 6))[0]
+    plan: Plan = ask_worker(setup, query, _seconds(timeout), None, variables, _warn)[0]
     if plan.unreachable:
         raise plan.unreachable
     return plan
@@ -114,7 +125,7 @@ def warm(
         from .job.once import warm_once
 
         given = policy, limits, cache, _variables(table, storage_options)
-        status = warm_once(*given, partial(_warn, 4), timeout=_seconds(timeout))
+        status = warm_once(*given, _warn, timeout=_seconds(timeout))
     else:
         setup = Setup(limits, {"/": limits}, (policy,))
         (status,) = ask_worker(setup, Wait(0, policy.name), _seconds(timeout))
@@ -151,10 +162,9 @@ def wait(
     return min(status.version or 0 for status in statuses)
 
 
-@contextlib.contextmanager
-def use(
+def _ask(
     table: StrPath,
-    columns: Any = None,
+    columns: Any,
     *,
     wait: bool | None = None,
     timeout: Duration = None,
@@ -163,21 +173,54 @@ def use(
     cache_size: int | str | None = None,
     storage_options: StorageOptions = None,
     **options: Any,
-) -> Iterator[Table]:
-    """Settles on a version, and has `columns` of it warmed and held until the block ends."""
+) -> "Ask":
     from .job.ask import Ask
-    from .job.use import Use
 
+    limits = parse_limits({key: options.pop(key) for key in JOBS_LIMITS if key in options})
     choice = parse_choice({"columns": columns, **options})
-    places = (
-        os.fspath(socket or ""),
-        *_cache(cache_dir, cache_size),
-        _variables(table, storage_options),
-    )
-    ask = Ask(text(table), choice, wait, _seconds(timeout), *places)
-    with contextlib.closing(Use(ask, partial(_warn, 6))) as own:
-        opened = own.start(lambda _: None)
-        for status in own.tables:
+    places = os.fspath(socket or ""), *_cache(cache_dir, cache_size)
+    variables = _variables(table, storage_options)
+    return Ask(text(table), choice, wait, _seconds(timeout), *places, variables, limits=limits)
+
+
+def _start(ask: "Ask", quiet: bool) -> tuple["Job", Table]:
+    from .job.job import Job
+
+    job = Job([ask], _warn, quiet)
+    try:
+        (opened,) = job.start()
+        for status in job.uses[0].waited:
             _checked(TableStatus.from_json(status), require_verified=False)
-        os.environ.update(own.variables)
-        yield opened
+    except BaseException:
+        job.close()
+        raise
+    os.environ.update(job.variables)
+    return job, opened
+
+
+@contextlib.contextmanager
+def use(
+    table: StrPath, columns: Any = None, *, quiet: bool = False, **options: Any
+) -> Iterator[Table]:
+    """Settles on a version, and has `columns` of it warmed and held until the block ends.
+
+    `options` are any selection, `wait`, `timeout`, `rate`, `concurrency`, `socket`, `cache_dir`,
+    `cache_size` and `storage_options`.
+    """
+    job, opened = _start(_ask(table, columns, **options), quiet)
+    with contextlib.closing(job):
+        opened.report = lambda: job.reports()[0].to_json()
+        try:
+            yield opened
+        finally:
+            job.finish()
+
+
+def path(table: StrPath, columns: Any = None, *, quiet: bool = False, **options: Any) -> str:
+    """What to give `lance.dataset`. It takes the options of `use`, and lasts as this process does.
+
+    Under an `exec` of the table, and in a child of a caller, it is the path that was prepared.
+    """
+    from .job.lasting import lasting_path
+
+    return lasting_path(_ask(table, columns, **options), partial(_start, quiet=quiet))

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from .errors import PrefetchError
 from .ranges import Range, Ranges, total
 
 SCHEMA = 1
+REPORT_KEYS = (
+    *("table", "opened", "planned_bytes", "admitted_bytes", "fetched_bytes"),
+    *("already_cached_bytes", "seconds_to_warm", "unselected"),
+)
 State = Literal[
     "waiting", "warming", "warm", "partial", "over_budget", "stalled", "paused", "failed"
 ]
@@ -219,12 +224,25 @@ class Plan:
         }
 
 
-class Table(NamedTuple):
-    """What a job is to open."""
-
+class _Opened(NamedTuple):
     path: str
     version: int | None  # None only if the table is uncached, and Lance could not tell
     branch: str | None = None
+
+
+class Table(_Opened):
+    """What a job is to open. Each key of `report()` is an attribute too."""
+
+    report: Callable[[], dict[str, Any]] = dict
+
+    def __getattr__(self, name: str) -> Any:
+        if name in REPORT_KEYS:
+            return self.report().get(name)
+        raise AttributeError(f"'Table' object has no attribute {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process has the figures as they stood."""
+        return {"report": partial(dict, self.report())}
 
 
 class TableStatus(NamedTuple):

@@ -75,13 +75,10 @@ def _dispatch(words: list[str]) -> int:
         f"prefetchd {name}", description=summary, formatter_class=formatter, allow_abbrev=False
     )
     getattr(module, f"configure_{name}")(parser)
-    end = words.index("--") if name == "exec" and "--" in words else len(words)
-    args, extra = parser.parse_known_intermixed_args(
-        words[1:end], argparse.Namespace(command=words[end + 1 :])
-    )
-    if extra:
-        hint = "; put the command after --" if name == "exec" else ""
-        parser.error(f"unrecognized arguments: {' '.join(extra)}{hint}")
+    if name == "exec":
+        args = module.parse(parser, words[1:])
+    else:
+        args = parser.parse_intermixed_args(words[1:])
     try:
         getattr(module, name)(args)
     except PrefetchError as error:

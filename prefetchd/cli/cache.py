@@ -5,13 +5,16 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from ..cache.clearing import Clearing, Outcome
 from ..cache.inventory import Item, Reason, items
 from ..cache.places import cache_directory
+from ..cache.progress import warms
 from ..cache.visit import Visit, visiting
 from ..errors import UsageError
 from ..formats import tables_of
+from ..job.progress import describe
 from ..settings.options import path_or_url
 from ..settings.times import NANOSECONDS, format_time
 from ..settings.units import format_duration, format_size, printable
@@ -64,7 +67,7 @@ def cache(args: argparse.Namespace) -> None:
     with visiting(place.directory) as visit:
         tables = _by_table(items(visit) if visit else [])
         if args.action == "list":
-            _list(place.directory, tables, args.json)
+            _list(place.directory, tables, warms(visit.path) if visit else {}, args.json)
         elif visit and (chosen := _chosen(tables, prefixes, args.unused_for)):
             _clear(visit, chosen, args.unused_for)
         else:
@@ -104,29 +107,35 @@ def _ago_ns(seconds: float) -> int:
     return time.time_ns() - int(seconds * NANOSECONDS)
 
 
-def _list(directory: str, tables: Tables, as_json: bool) -> None:
+def _list(
+    directory: str, tables: Tables, warming: dict[str, dict[str, Any]], as_json: bool
+) -> None:
     total = sum(map(_size, tables.values()))
-    facts = [
-        (
-            table and as_written(table),
-            _size(own),
-            format_time(_used_ns(own)),
-            any(item.is_in_use for item in own),
-        )
+    listed: list[dict[str, Any]] = [
+        {
+            "table": table and as_written(table),
+            "bytes": _size(own),
+            "used_at": format_time(_used_ns(own)),
+            "in_use": any(item.is_in_use for item in own),
+            "warming": warming.get(table or ""),
+        }
         for table, own in tables.items()
     ]
     if as_json:
-        listed = [
-            dict(zip(("table", "bytes", "used_at", "in_use"), own, strict=True)) for own in facts
-        ]
         print_json({"directory": directory, "bytes": total, "tables": listed})
         return
     rows = [
-        (format_size(size), used_at, "yes" if is_in_use else "no", table or _UNKNOWN)
-        for table, size, used_at, is_in_use in facts
+        (
+            format_size(own["bytes"]),
+            own["used_at"],
+            "yes" if own["in_use"] else "no",
+            own["table"] or _UNKNOWN,
+            f"warming: {describe([own['warming']])}" if own["warming"] else "",
+        )
+        for own in listed
     ]
     if rows:
-        print("\n".join(columns([("SIZE", "LAST USED", "IN USE", "TABLE"), *rows], right=[0])))
+        print("\n".join(columns([("SIZE", "LAST USED", "IN USE", "TABLE", ""), *rows], right=[0])))
     print(printable(f"{format_size(total) if rows else 'nothing is cached'} in {directory}"))
 
 

@@ -15,36 +15,32 @@ import sys
 import threading
 import time
 import traceback
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from ..errors import PrefetchError, UsageError
 from ..job import command, locks
+from ..job.progress import say
+from ..model import SCHEMA, Limits
 from ..settings import options
-from ..settings.units import printable
 from ..system.launch import environment, ignore_notices
-from . import flags
+from ..system.processes import start_time
+from .exec_options import configure_exec, filled_in, parse, placeholders
 from .output import complain, conclude, warn
 from .progress import Progress
-from .selection import add_cache, add_selection, add_storage, cache_of, checked_choice, storage_of
+from .selection import cache_of, checked_choice, limits_in, storage_of
+
+__all__ = ["configure_exec", "exec", "parse"]
 
 _CLOSING_SECONDS = 20
 _Pair = tuple[socket.socket, socket.socket]
 
 
-def configure_exec(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s TABLE [options] -- COMMAND..."
-    add = parser.add_argument
-    add("table", metavar="TABLE", help="a bucket's URL, a path, or a policy's name")
-    add(
-        "--wait",
-        action=argparse.BooleanOptionalAction,
-        help="start the command only once the table is warm (default: only without FUSE)",
-    )
-    add_cache(parser)
-    add_storage(parser)
-    flags.add_timeout(parser)
-    flags.add_socket(parser)
-    add_selection(parser)
+def _report_file(path: str | None) -> IO[str] | None:
+    """Opened now, so that a bad path does not show only when the job has ended."""
+    try:
+        return None if path is None else open(path, "w")
+    except OSError as error:
+        raise UsageError(f"--report {path}: {error.strerror}; name a file to write") from None
 
 
 def exec(args: argparse.Namespace) -> NoReturn:
@@ -53,6 +49,7 @@ def exec(args: argparse.Namespace) -> NoReturn:
     if not shutil.which(args.command[0]) and not os.path.exists(args.command[0]):
         complain("error", f"{args.command[0]}: command not found")
         sys.exit(127)
+    args.report = _report_file(args.report)
     # We hold the mount's lifeline too, so that it outlives an attendant that is killed.
     (ours, theirs), lifeline = socket.socketpair(), socket.socketpair()
     if os.fork() == 0:
@@ -66,16 +63,20 @@ def exec(args: argparse.Namespace) -> NoReturn:
         raise PrefetchError.from_json(reply["error"])
     if not reply:
         raise PrefetchError("the process that prepares the table ended; was it killed?")
-    # The command has the lock and the lifeline too, so that its view and mount outlive us.
-    if (lock := locks.hold(reply["locked"]) if reply["locked"] else None) is not None:
+    # The command has the locks and the lifeline too, so that its views and mount outlive us.
+    held = [lock for lock in map(locks.hold, reply["locked"]) if lock is not None]
+    for lock in held:
         os.set_inheritable(lock, True)
         lifeline[0].set_inheritable(True)
+    for name in sorted(placeholders(args.command) - reply["env"].keys()):
+        warn(f"{{{name}}} is left as it is, since there is no such table; add one with --and")
+    words, variables = filled_in(args.command, reply["env"]), environment(reply["env"])
     try:
-        code = command.run(args.command, environment(reply["env"]), lambda pid: _tell(ours, pid))
+        code = command.run(words, variables, lambda pid: _tell(ours, pid))
     except OSError as error:
         complain("error", f"{args.command[0]}: {error.strerror}")
         code = 126
-    if lock is not None:
+    for lock in held:
         os.close(lock)
     _tell(ours, 0)
     _await_end(ours)
@@ -112,8 +113,9 @@ def _attend(args: argparse.Namespace, link: socket.socket, lifeline: _Pair) -> N
 
 
 def _serve(args: argparse.Namespace, link: socket.socket, lifeline: _Pair) -> None:
+    from ..job import prepared
     from ..job.ask import Ask
-    from ..job.use import Use
+    from ..job.job import Job
 
     def listen() -> None:
         """First the command's process id, and then 0 when it has ended."""
@@ -125,30 +127,40 @@ def _serve(args: argparse.Namespace, link: socket.socket, lifeline: _Pair) -> No
                     return
         if not pid:
             os._exit(0)  # all that was started here ends when its socket closes
-        started = _start_time(pid)  # our parent was killed
-        while started and _start_time(pid) == started:
+        started = start_time(pid)  # our parent was killed
+        while started and start_time(pid) == started:
             time.sleep(0.1)
         ends.put(None)
 
     ends: queue.SimpleQueue[None] = queue.SimpleQueue()
     threading.Thread(target=listen, daemon=True).start()
-    places = args.socket, *cache_of(args), storage_of(args, args.table), lifeline
-    ask = Ask(options.text(args.table), checked_choice(args), args.wait, args.timeout, *places)
-    with contextlib.closing(Use(ask, warn)) as use:
+    storage = {k: v for own in args.tables for k, v in storage_of(args, own.table).items()}
+    shared = args.wait, args.timeout, args.socket, *cache_of(args), storage, lifeline
+    limits = Limits(**limits_in(args))
+    asks = [
+        Ask(options.text(own.table), checked_choice(own), *shared, limits, index)
+        for index, own in enumerate(args.tables)
+    ]
+    with contextlib.closing(Job(asks, warn, bool(args.quiet))) as job:
         with (progress := Progress([])):
-            path, version, branch = use.start(progress.show)
-        conclude(use.tables, require_verified=False)
-        env = {**ask.variables, **use.variables, "PREFETCHD_PATH": path, "PREFETCHD_BRANCH": branch}
-        env["PREFETCHD_VERSION"] = None if version is None else str(version)
-        _tell(link, {"env": env, "locked": use.locked})
+            tables = job.start(None if args.quiet else progress.show)
+        env, known = {**storage, **job.variables}, []
+        for use, table in zip(job.uses, tables, strict=True):
+            conclude(use.waited, require_verified=False)
+            values = {"PATH": table.path, "VERSION": table.version, "BRANCH": table.branch}
+            env |= {use.ask.variable(k): (v and str(v)) or None for k, v in values.items()}
+            names = use.ask.table, use.origin
+            known.append(prepared.Prepared.of(names, use.ask.choice, table, use.locked, True))
+        locked = [use.locked for use in job.uses if use.locked]
+        _tell(link, {"env": env | prepared.with_more(known[::-1]), "locked": locked})
         ends.get()
-        print(f"prefetchd: {printable(str(use.report()))}", file=sys.stderr, flush=True)
-
-
-def _start_time(pid: int) -> bytes | None:
-    """It tells a process from a later one with the same id. None once it has ended."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        fields = file.read().rpartition(b")")[2].split()
-        # Its other threads may outlast the first, and with them its lock on the view.
-        return None if fields[0] == b"Z" and int(fields[17]) <= 1 else fields[19]
-    return None
+        reports = job.finish()
+        try:
+            if args.report:
+                with args.report as file:
+                    figures = {"schema": SCHEMA, "tables": [own.to_json() for own in reports]}
+                    file.write(json.dumps(figures, indent=2) + "\n")
+        except OSError as error:
+            warn(f"cannot write the report to {args.report.name}: {error.strerror}")
+        for report in sorted(reports, key=lambda own: own.opened is False):
+            say(f"{report.table}: {report}" if len(reports) > 1 else str(report))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import sys
 
 from ..control.client import unverified
 from ..errors import PrefetchError, UnverifiedError
+from ..job.progress import say
 from ..settings.units import printable
 
 TYPE_CHECKING = False
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def complain(level: str, message: str) -> None:
-    print(f"prefetchd: {level}: {printable(message)}", file=sys.stderr)
+    say(f"{level}: {message}")
 
 
 def warn(message: str) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import time
 
-from ..settings.units import format_duration, format_size, printable
+from ..job.progress import amounts, describe, say
+from ..settings.units import format_duration, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,21 +21,6 @@ _AWAITED = {
     "stalled": "the mount to answer",
     "paused": "`prefetchd resume`",
 }
-
-
-def _amounts(tables: list[dict[str, Any]]) -> tuple[int, int]:
-    """The bytes that are read, and those that are to be."""
-    wanted = sum(table.get("admitted_bytes") or table["planned_bytes"] for table in tables)
-    return sum(table["done_bytes"] for table in tables), wanted
-
-
-def describe(tables: list[dict[str, Any]]) -> str:
-    """Such as "1.0 GiB of 4.0 GiB, 200.0 MiB/s, 15s left"."""
-    (done, planned), rate = _amounts(tables), sum(t["bytes_per_second"] or 0 for t in tables)
-    text = f"{format_size(done)} of {format_size(planned)}"
-    if rate:
-        text += f", {format_size(rate)}/s, {format_duration((planned - done) / rate)} left"
-    return text
 
 
 class Progress:
@@ -61,14 +47,14 @@ class Progress:
         if behind is None or time.monotonic() < self._due_at:
             return
         state, error = behind["state"], behind["error"]
-        text = printable(error["message"]) if error else describe(tables)
+        text = error["message"] if error else describe(tables)
         if state in _AWAITED:
             waited = format_duration(time.monotonic() - self._began)
             text += f"; waiting for {_AWAITED[state]} ({waited} so far)"
         if self._terminal:
-            self._draw(state, text)
+            self._draw(state, printable(text))
         else:
-            print(f"prefetchd: {state}: {text}", file=sys.stderr, flush=True)
+            say(f"{state}: {text}")
             self._pause = min(self._pause * 1.5, _LONGEST_LINE_SECONDS)
             self._due_at = time.monotonic() + self._pause
 
@@ -86,6 +72,6 @@ class Progress:
             )
             self._bar.add_task(state, text=text)
             self._bar.start()
-        done, planned = _amounts(self.tables)
+        done, planned = amounts(self.tables)
         task = self._bar.task_ids[0]
         self._bar.update(task, description=state, completed=done, total=planned or None, text=text)

@@ -48,6 +48,18 @@ def checked_choice(args: argparse.Namespace) -> dict[str, Any]:
     return options.parse_choice(chosen_in(args), flag)
 
 
+def add_limits(parser: argparse.ArgumentParser, keys: Collection[str]) -> None:
+    group = parser.add_argument_group("limits")
+    for key in keys:
+        option = options.LIMITS[key]
+        group.add_argument(flag(key), metavar=option.metavar, help=option.help)
+
+
+def limits_in(args: argparse.Namespace) -> dict[str, Any]:
+    given = {key: vars(args).get(key) for key in options.LIMITS}
+    return options.parse_values(given, options.parsers_of(options.LIMITS), flag)
+
+
 def add_cache(parser: argparse.ArgumentParser) -> None:
     add, default = parser.add_argument, "$PREFETCHD_CACHE_DIR, else $XDG_CACHE_HOME/prefetchd"
     add("--cache-dir", metavar="DIR", help=f"for a URL ({default}); with a path, cache that too")

@@ -8,10 +8,10 @@ import sys
 import time
 
 from ..control import client
+from ..job.progress import describe
 from ..settings.units import format_size, printable
 from .flags import add_json, add_socket
 from .output import columns, print_json
-from .progress import describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

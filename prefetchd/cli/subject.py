@@ -9,7 +9,7 @@ from ..core.requests import Setup
 from ..errors import UsageError, suggestion
 from ..model import Limits, Policy
 from ..settings import options
-from .selection import add_selection, add_storage, chosen_in, flag
+from .selection import add_limits, add_selection, add_storage, chosen_in, flag, limits_in
 
 
 def add_subject(parser: argparse.ArgumentParser) -> None:
@@ -19,16 +19,11 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="take the selection and limits from here")
     add_storage(parser)
     add_selection(parser)
-    group = parser.add_argument_group("limits")
-    for key, option in options.LIMITS.items():
-        if key not in options.DAEMONS_LIMITS:
-            group.add_argument(flag(key), metavar=option.metavar, help=option.help)
+    add_limits(parser, [key for key in options.LIMITS if key not in options.DAEMONS_LIMITS])
 
 
 def read_subject(args: argparse.Namespace) -> tuple[Policy, Setup]:
-    given, chosen = {k: v for k, v in vars(args).items() if v is not None}, chosen_in(args)
-    limited = {key: given[key] for key in options.LIMITS if key in given}
-    overrides = options.parse_values(limited, options.parsers_of(options.LIMITS), flag)
+    chosen, overrides = chosen_in(args), limits_in(args)
     if args.config is None:
         path = options.path_or_url(args.table)
         policy = Policy(path, path, options.parse_selection(chosen, flag), literal=True)

@@ -1,12 +1,12 @@
 """Prometheus metrics. A scrape runs in a thread of the library's, and asks the event loop."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import get_args
 
 import trio
 from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ..core.requests import Count
 from ..errors import ConfigError
@@ -37,16 +37,24 @@ _GAUGES: dict[str, tuple[str, Callable[[TableStatus], float | None]]] = {
     "shortfall_bytes": ("What the budget lacks", lambda status: status.shortfall_bytes),
     "verified": ("1 with evidence that the cache holds the plan", lambda status: status.verified),
 }
+_OF_A_MOUNT = {
+    "hits": "Reads that a built-in mount served from its cache",
+    "misses": "Reads and fetches that found a block absent",
+    "evictions": "Blocks that it evicted",
+    "origin_bytes": "Bytes that it fetched",
+}
+MountCounters = Mapping[str, Mapping[str, int]]  # by mount point
 
 
-def _labels(name: str, path: str) -> list[str]:
+def _labels(*texts: str) -> list[str]:
     """A file name need not be UTF-8, and a label must."""
-    return [text.encode(errors="backslashreplace").decode() for text in (name, path)]
+    return [text.encode(errors="backslashreplace").decode() for text in texts]
 
 
 class Metrics:
     def __init__(self, address: tuple[str, int]) -> None:
         self._statuses: Callable[[], list[TableStatus]] = list
+        self._mounts: Callable[[], MountCounters] = dict
         self._counted: dict[tuple[str, str], set[str]] = {}  # each table's kinds of error
         registry = CollectorRegistry()
         registry.register(self)  # first, so that it drops series before the others list them
@@ -77,7 +85,9 @@ class Metrics:
         server.RequestHandlerClass.timeout = _IDLE_SECONDS  # type: ignore[attr-defined]
         server.socket.listen(128)
 
-    def follow(self, statuses: Callable[[], list[TableStatus]]) -> None:
+    def follow(
+        self, statuses: Callable[[], list[TableStatus]], mounts: Callable[[], MountCounters]
+    ) -> None:
         """Call from the event loop."""
         token = trio.lowlevel.current_trio_token()
 
@@ -86,6 +96,7 @@ class Metrics:
             return found
 
         self._statuses = lambda: trio.from_thread.run_sync(current, trio_token=token)
+        self._mounts = lambda: trio.from_thread.run_sync(mounts, trio_token=token)
 
     def _drop_all_but(self, statuses: list[TableStatus]) -> None:
         for table in self._counted.keys() - {(status.name, status.path) for status in statuses}:
@@ -108,7 +119,13 @@ class Metrics:
         elif count.key.pin is None:
             self._latency.labels(*labels).observe(count.amount)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
+        mounts = self._mounts()
+        for name, meaning in _OF_A_MOUNT.items():
+            counter = CounterMetricFamily(f"prefetchd_mount_{name}", meaning, labels=["mount"])
+            for point, counts in mounts.items():
+                counter.add_metric(_labels(point), counts[name])
+            yield counter
         tables = [(_labels(status.name, status.path), status) for status in self._statuses()]
         states = GaugeMetricFamily("prefetchd_state", "1 for its state", labels=[*_LABELS, "state"])
         for labels, status in tables:

@@ -37,6 +37,7 @@ class Setup(NamedTuple):
     jitter: float = 0.0
     paused: bool = False
     job_order: tuple[Key, ...] = ()  # the versions that jobs hold or wait for, oldest first
+    reports_mounts: bool = False  # whether their own counters are wanted
 
 
 class Wait(NamedTuple):

@@ -3,7 +3,15 @@
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, NamedTuple
 
 import trio
@@ -92,6 +100,7 @@ class Fleet:
                 config.daemon.jitter,
                 self.paused,
                 tuple(key for key in self.job_ages if key.name in named),
+                bool(config.daemon.metrics),
             )
             supervisor.configure(setup, table.holding(table.resolve_locally(mount)))
         self._announce()
@@ -161,6 +170,9 @@ class Fleet:
                 keys = sorted(keys, key=lambda key: key.pin.version if key.pin else 0)[-1:]
             found += map(self.status, sorted(keys) or [Key(policy.name, path or policy.path)])
         return found
+
+    def mount_counters(self) -> dict[str, Mapping[str, int]]:
+        return {point: own for s in self._supervisors.values() for point, own in s.mounts.items()}
 
     def status(self, key: Key) -> TableStatus:
         supervisor = self._by_policy.get(key.name)

@@ -64,7 +64,7 @@ async def _serve(
             fleet = Fleet(nursery, config)
             if metrics:
                 fleet.on_count = metrics.count
-                metrics.follow(fleet.statuses)
+                metrics.follow(fleet.statuses, fleet.mount_counters)
             fleet.apply(holds.all)
             nursery.start_soon(server.serve, listener, Requests(fleet, holds, reload).handle)
             nursery.start_soon(_keep_house, fleet, holds)

@@ -1,7 +1,7 @@
 """Keeps one mount's worker alive, and passes messages to and from it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import trio
 
@@ -30,6 +30,7 @@ class Supervisor:
         self._label = label
         self._on_status, self._on_count, self._on_answer = on_status, on_count, on_answer
         self.statuses: dict[Key, TableStatus] = {}
+        self.mounts: Mapping[str, Mapping[str, int]] = {}  # the built-in ones' counters
         self.trouble: PrefetchError | None = None  # why there is no worker just now
         self.waits: dict[int, Wait | Query] = {}
         self.setup: Setup | None = None
@@ -147,3 +148,4 @@ class Supervisor:
                 self._on_status(key, status)
             for count in message.counts:
                 self._on_count(count)
+            self.mounts = message.mounts

@@ -48,7 +48,7 @@ class BucketReader(Source):
     def __init__(self, table: str, is_patient: bool = False) -> None:
         """With `is_patient`, it outlasts an outage of any length."""
         url, self._is_patient = split_url(table)[0], is_patient
-        self._at_once, self._is_remote = _AT_ONCE, is_url(table)
+        self._is_remote = is_url(table)
         self._buckets: dict[str, Bucket | Folder] = {
             url: Bucket(url, is_patient) if url else Folder()
         }
@@ -157,7 +157,7 @@ class BucketReader(Source):
         for directory, count in Counter(own.rpartition("/")[0] for own in unknown).items():
             if pages := int(count / HEADS_A_LISTING):
                 self._sample(directory, pages)
-        with ThreadPoolExecutor(self._at_once) as pool:
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
             for _ in pool.map(work, items):
                 alive()
 

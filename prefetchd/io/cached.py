@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 from ..cache import Cache, Entry, NoRoom, bucket_key
 from ..errors import NotCachedError, PrefetchError
-from ..model import File, FilePlan, Limits
+from ..model import File, FilePlan
 from ..ranges import Range, align, split, total
-from ..settings.urls import is_url, split_url
+from ..settings.urls import on_a_jobs_mount, scheme_of, split_url
 from ..system.bucket import Bucket, Object
 from ..system.folder import Folder
 from .blame import store_failure
 from .bucket import BucketReader
+from .throttle import Throttle
 
 LONGEST_FETCH = 16 << 20
 
@@ -21,39 +22,32 @@ LONGEST_FETCH = 16 << 20
 class CachedBucket(BucketReader):
     """What a planner reads is stored, so that it is fetched once."""
 
-    def __init__(self, table: str, cache: Cache | None, is_patient: bool = False) -> None:
+    def __init__(
+        self, table: str, cache: Cache | None, throttle: Throttle, is_patient: bool = False
+    ) -> None:
         self._table, self._cache = table, cache
         self._lock = threading.Lock()
         self._room = cache.room() if cache else 0  # for a planner's reads, which nobody has claimed
         self.mount_point: str | None = None  # of the job's own mount, which shows every bucket
         self.fetched_bytes = 0
-        self._rate: int | None = None
-        self._paid_at = 0.0
+        self._throttle = throttle
         self._asking = 0
         self._answered_at = 0.0
         super().__init__(table, is_patient)
 
     @contextlib.contextmanager
     def _at(self, path: str) -> Iterator[tuple[Bucket | Folder, str]]:
-        self._count(asking=1)
-        try:
-            with super()._at(path) as place:
-                yield place
-        finally:
-            self._count(asking=-1)
+        with self._throttle.slot:
+            self._count(asking=1)
+            try:
+                with super()._at(path) as place:
+                    yield place
+            finally:
+                self._count(asking=-1)
 
     def silent_seconds(self) -> float:
         """For how long the store has been asked, and has sent nothing."""
         return time.monotonic() - self._answered_at if self._asking else 0
-
-    def limit(self, limits: Limits) -> None:
-        self._at_once, self._rate = limits.concurrency or self._at_once, limits.rate
-
-    def _pay(self, size: int) -> None:
-        if self._rate:
-            with self._lock:
-                self._paid_at = until = max(self._paid_at, time.monotonic()) + size / self._rate
-            time.sleep(max(until - time.monotonic(), 0))
 
     def outlast_outages(self) -> None:
         """From now on a fault that may pass is retried for as long as it lasts."""
@@ -65,9 +59,8 @@ class CachedBucket(BucketReader):
         return max(bucket.last_fault() for bucket in list(self._buckets.values()))
 
     def for_lance(self, path: str) -> str:
-        scheme, _, rest = path.partition("://") if is_url(path) else ("", "", path[1:])
-        is_shown = self._table.startswith(f"{scheme}:" if scheme else "/")
-        return f"{self.mount_point}/{rest}" if self.mount_point and is_shown else path
+        is_shown = self.mount_point and scheme_of(path) == scheme_of(self._table)
+        return f"{self.mount_point}/{on_a_jobs_mount(path)}" if is_shown else path
 
     def store_failure(self, path: str, since: float) -> PrefetchError | None:
         return store_failure(self.mount_point, since) if self.mount_point else None
@@ -90,7 +83,7 @@ class CachedBucket(BucketReader):
                     self._used.add(file.path)
                     yield piece
 
-        self._pay(span[1] - span[0])
+        self._throttle.pay(span[1] - span[0])
         expected = self._object(file.path)
         try:
             self._entry(file.path, expected).fill(span, fetch)

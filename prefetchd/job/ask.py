@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from ..core.requests import Settled
-from ..model import Policy, Selection
+from ..model import Limits, Policy, Selection
 from ..settings.urls import as_written
 from ..system.launch import Variables
 from ..worker.messages import Opened
@@ -31,7 +31,18 @@ class Ask:
     variables: Variables = field(default_factory=dict)  # that its storage options come to
     # For the job's own mount, which ends when the first of these is closed in every process.
     lifeline: tuple[socket.socket, socket.socket] | None = None
+    limits: Limits = field(default_factory=Limits)
+    index: int = 0  # among the job's tables
+    # Given the version and branch that were found, it says which the job is to have.
+    agree: Callable[[int, str | None], tuple[int, str | None]] | None = None
     began: float = field(default_factory=time.monotonic)
+
+    def variable(self, what: str) -> str:
+        return f"PREFETCHD_{what}" + f"_{self.index + 1}" * bool(self.index)
+
+    def policy(self, path: str, selection: Selection) -> Policy:
+        """A job may name one table twice."""
+        return Policy(f"{self.index}:{path}", path, selection, -self.index, literal=True)
 
     def seconds_left(self) -> float | None:
         timeout = self.timeout
@@ -41,10 +52,16 @@ class Ask:
 class Warmer(Protocol):
     subject: Policy  # at the settled version
     settled: Settled
-    waited: list[Json]  # the statuses that `open` waited for
+    waited: list[Json]  # the statuses that were waited for
+
+    @property
+    def is_warming(self) -> bool: ...
 
     def open(self, progress: Progress) -> Opened:
-        """Waits as long as was asked. It holds the lock of what it returns until `close`."""
+        """It holds the lock of what it returns until `close`."""
+
+    def wait(self, progress: Progress) -> None:
+        """As long as was asked, unless `open` had to."""
 
     def tables(self) -> list[Json]: ...
 
@@ -55,9 +72,8 @@ class Warmer(Protocol):
     def close(self) -> None: ...
 
 
-def pinned(path: str, selection: Selection, settled: Settled) -> Policy:
-    selection = replace(selection, version=settled.version, tag=None, branch=settled.branch)
-    return Policy(path, path, selection, literal=True)
+def pinned(selection: Selection, settled: Settled) -> Selection:
+    return replace(selection, version=settled.version, tag=None, branch=settled.branch)
 
 
 def unviewed(path: str, settled: Settled) -> Opened:

@@ -2,6 +2,12 @@
 
 import fcntl
 import os
+import tempfile
+
+
+def runtime_directory() -> str:
+    given = os.environ.get("XDG_RUNTIME_DIR", "")
+    return os.path.realpath(given if os.access(given, os.W_OK) else tempfile.gettempdir())
 
 
 def hold(directory: str) -> int | None:

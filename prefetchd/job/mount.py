@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import MountError, os_error
@@ -58,16 +59,13 @@ class OwnMount:
 
     def __init__(
         self,
-        url: str,
+        tables: Sequence[str],
         cache_dir: str,
         cache_size: int | None,
         variables: Variables,
         lifeline: tuple[socket.socket, socket.socket] | None = None,
     ) -> None:
-        runtime = os.environ.get("XDG_RUNTIME_DIR", "")
-        runtime = os.path.realpath(
-            runtime if os.access(runtime, os.W_OK) else tempfile.gettempdir()
-        )
+        runtime = locks.runtime_directory()
         leftovers = glob.glob(f"{glob.escape(runtime)}/{_PREFIX}*")  # of jobs that were killed
         for _ in range(3):  # another job may clear it away before it is locked
             directory = tempfile.mkdtemp(prefix=_PREFIX, dir=runtime)
@@ -76,7 +74,7 @@ class OwnMount:
         else:
             raise os_error(errno.ENOLCK)
         self._lock, self.point = lock, f"{directory}/{_POINT}"
-        self._words = [url, self.point, cache_dir, str(cache_size or 0)]
+        self._words = [self.point, cache_dir, str(cache_size or 0), *tables]
         self._environment = environment(variables)
         self._link, self._theirs = lifeline or socket.socketpair()
         os.mkdir(self.point)

@@ -55,7 +55,7 @@ def diagnose(
     notes = [{"level": "note", "message": place.note, "fix": None}] if place.note else []
     try:
         require_fuse()
-        with contextlib.closing(OwnMount(table, place.directory, cache[1], variables)) as mount:
+        with contextlib.closing(OwnMount([table], place.directory, cache[1], variables)) as mount:
             mount.await_mounting(timeout)
     except (MountError, OSError) as error:
         message = "a job here gets no FUSE, so it starts once its columns are cached"

@@ -30,6 +30,8 @@ def ask_lance(ask: Ask, is_a_trial: bool = False) -> Settled:
 
 
 class Uncached:
+    is_warming = False
+
     def __init__(self, ask: Ask, why: str, settled: Settled | None = None) -> None:
         url, selection = ask.table.strip(), parse_selection(ask.choice)
         self.subject, self._warnings = Policy(url, url, selection), [f"running uncached: {why}"]
@@ -48,6 +50,9 @@ class Uncached:
         if branch := self.settled.branch:
             place = f"{place.rstrip('/')}/tree/{branch}"
         return Opened(place + mark + query, None, tuple(self._warnings))
+
+    def wait(self, progress: Progress) -> None:
+        pass
 
     def tables(self) -> list[Json]:
         return []

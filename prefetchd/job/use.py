@@ -1,10 +1,8 @@
 """From a table's name to a version that stays warm until the job ends."""
 
-import contextlib
-import os
-import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..control import client
 from ..errors import (
@@ -18,81 +16,77 @@ from ..errors import (
     TimedOutError,
 )
 from ..model import Table
-from ..settings.options import absolute_path, has_own_cache
+from ..settings.options import absolute_path
 from ..settings.sockets import socket_path
-from ..settings.urls import is_cacheable, is_url
+from ..settings.units import format_size
+from ..settings.urls import as_written, is_url
 from .ask import Ask, Json, Progress, Warmer, Warn
 from .bucket import FromBucket
+from .crew import Crew
+from .helper import Helper
+from .opening import OpeningWatch
 from .report import Account, Report
 from .uncached import Uncached, ask_lance
-from .warmers import ByDaemon, ByItself, Helper
+from .warmers import ByDaemon, ByItself
 
-_TEND_SECONDS = 0.3
 _SHOWING_SECONDS = 60.0  # without a timeout, how long a mount may lag behind a given version
 
 
 class Use:
-    """Once `start` has returned, nothing here raises."""
+    """One table of a job. Making one settles its version."""
 
-    def __init__(self, ask: Ask, warn: Warn) -> None:
-        self._ask, self._warn = ask, warn
-        self._has_own_cache = has_own_cache(ask.table, ask.cache_dir, ask.cache_size)
-        self._cleanup = contextlib.ExitStack()
-        self._ended = threading.Event()
-        self._tender = threading.Thread(target=self._tend, name="prefetchd", daemon=True)
+    def __init__(self, ask: Ask, staff: Crew | Helper | None, warn: Warn) -> None:
+        self.ask, self._warn = ask, warn
+        self._warmer = self._settle(staff)
+        settled = self._warmer.settled
+        own = settled.version, settled.branch
+        if ask.agree and settled.version and (agreed := ask.agree(*own)) != own:
+            self._warmer.close()
+            choice = {key: value for key, value in ask.choice.items() if key != "tag"}
+            choice |= {"version": agreed[0], **({"branch": agreed[1]} if agreed[1] else {})}
+            self.ask = replace(ask, choice=choice)
+            self._warmer = self._settle(staff)
+        selection = self._warmer.subject.selection
+        self._owes_size = not (
+            selection.columns or selection.exclude_columns or selection.manifest_only
+        )
+        self._watch = OpeningWatch(None)
         self._warm_seconds: float | None = None
-        self.tables: list[Json] = []  # their statuses, if it waited
         self.locked: str | None = None  # the directory whose lock keeps what the job opens
 
-    def start(self, progress: Progress) -> Table:
-        """Call `close` even if this fails."""
-        if self._has_own_cache:
-            self._warmer = warmer = self._from_its_origin()
-        else:
-            helper = Helper(self._warn)
-            self._cleanup.callback(lambda: helper.worker.close())
-            self._warmer = warmer = self._settle(lambda: self._choose(helper), lambda w: w.close())
-            self._cleanup.callback(warmer.close)
-        path, self.locked, warnings = warmer.open(progress)
-        for warning in warnings:
-            self._warn(warning)
-        self.tables = warmer.waited
-        self._note(self.tables)
-        self._tender.start()
-        return Table(path, warmer.settled.version or None, warmer.settled.branch)
+    @property
+    def origin(self) -> str:
+        """The table's own URL or path."""
+        path = self._warmer.subject.path
+        return path if isinstance(self._warmer, Uncached) else as_written(path)
 
-    def _from_its_origin(self) -> Warmer:
-        """Wherever Lance can open a URL and we cannot, the job runs uncached."""
-        ask = self._ask
-        if is_url(ask.table) and not is_cacheable(ask.table):
+    @property
+    def waited(self) -> list[Json]:
+        return self._warmer.waited
+
+    def _settle(self, staff: Crew | Helper | None) -> Warmer:
+        ask = self.ask
+        if isinstance(staff, Helper):
+            return self._once_shown(lambda: self._choose(staff))
+        if staff is None:
             why = f"prefetchd cannot cache {ask.table.strip().partition(':')[0]}:// URLs"
             if ask.wait:
                 raise CacheError(f"{why}; drop --wait to run the job on the URL")
             return Uncached(ask, why)
-        with contextlib.ExitStack() as attempt:
-            bucket = attempt.enter_context(contextlib.closing(FromBucket(ask, self._warn)))
-            try:
-                self._settle(bucket.settle, lambda _: None)
-            except (MountError, RefusedError) as error:
-                if ask.wait or isinstance(error, StoreDownError) or not is_url(ask.table):
-                    raise
-                try:
-                    return Uncached(ask, str(error), ask_lance(ask, is_a_trial=True))
-                except PrefetchError:
-                    raise error from None
-            self._cleanup.push(attempt.pop_all())
-        return bucket
+        try:
+            return self._once_shown(lambda: FromBucket(ask, staff, self._warn))
+        except (MountError, RefusedError) as error:
+            if ask.wait or isinstance(error, StoreDownError) or not is_url(ask.table):
+                raise
+            try:  # wherever Lance can open a URL and we cannot, the job runs uncached
+                return Uncached(ask, str(error), ask_lance(ask, is_a_trial=True))
+            except PrefetchError:
+                raise error from None
 
-    @property
-    def variables(self) -> dict[str, str]:
-        """For the job's Lance, which would read 8 files of a view at once, and 64 of a bucket."""
-        is_unset = "LANCE_IO_THREADS" not in os.environ
-        return {"LANCE_IO_THREADS": "64"} if self.locked and is_unset else {}
-
-    def _settle(self, attempt: Callable[[], Warmer], drop: Callable[[Warmer], None]) -> Warmer:
-        ask = self._ask
+    def _once_shown(self, attempt: Callable[[], Warmer]) -> Warmer:
+        ask = self.ask
         while not_yet := (warmer := attempt()).settled.not_yet:
-            drop(warmer)
+            warmer.close()
             if ask.seconds_left() == 0:
                 raise TimedOutError(not_yet)
             if ask.timeout is None and time.monotonic() > ask.began + _SHOWING_SECONDS:
@@ -101,9 +95,9 @@ class Use:
         return warmer
 
     def _choose(self, helper: Helper) -> Warmer:
-        ask = self._ask
+        ask = self.ask
         try:
-            return ByDaemon(ask, helper)
+            return ByDaemon(ask, helper, self._warn)
         except TimedOutError:
             raise
         except PrefetchError as error:
@@ -132,30 +126,68 @@ class Use:
             self._warn(f"running unwarmed: {refusal}")
         return own
 
+    def open(self, progress: Progress) -> Table:
+        opened, settled = self._warmer.open(self._noting(progress)), self._warmer.settled
+        self.locked = opened.directory
+        for warning in opened.warnings:
+            self._warn(warning)
+        self._tell_size(opened.most_bytes)
+        self._warmer.wait(self._noting(progress))
+        self._note(self.waited)
+        is_view = self.locked and opened.path.startswith(f"{self.locked}/")
+        self._watch = OpeningWatch(opened.path if is_view else None)
+        return Table(opened.path, settled.version or None, settled.branch)
+
+    def _noting(self, progress: Progress) -> Progress:
+        def note(tables: list[Json]) -> None:
+            self._note(tables)
+            progress(tables)
+
+        return note
+
     def _note(self, tables: list[Json]) -> None:
-        if self._warm_seconds is None and any(t["state"] in ("warm", "partial") for t in tables):
-            self._warm_seconds = time.monotonic() - self._ask.began
+        for table in tables:
+            is_warm = table["state"] in ("warm", "partial")
+            if is_warm and self._warm_seconds is None:
+                self._warm_seconds = time.monotonic() - self.ask.began
+            if is_warm or table["admitted_bytes"]:
+                self._tell_size(table["planned_bytes"])
 
-    def _tend(self) -> None:
-        while not self._ended.wait(_TEND_SECONDS):
-            with contextlib.suppress(PrefetchError, OSError, ValueError, Warning):
-                self._warmer.tend()
-            self._note(self._warmer.tables())
+    def _tell_size(self, size: int) -> None:
+        if self._owes_size and size:
+            self._owes_size = False
+            self._warn(
+                f"all columns of {self.origin} are fetched, about {format_size(size)}; "
+                "name those that the job reads with -c, or with columns= in Python"
+            )
 
-    def _stop_tending(self) -> bool:
-        self._ended.set()
-        if self._tender.is_alive():
-            self._tender.join(2)
-        return not self._tender.is_alive()
+    @property
+    def owes_size(self) -> bool:
+        """Whether it has yet to say how much all columns come to, and soon could."""
+        return self._owes_size and self._warmer.is_warming
 
-    def report(self) -> Report:
+    def statuses(self) -> list[Json]:
+        self._note(tables := self._warmer.tables() or self.waited)
+        return tables
+
+    def tend(self) -> None:
+        self._warmer.tend()
+
+    def report(self, may_ask: bool = True) -> Report:
         warmer, selection = self._warmer, self._warmer.subject.selection
-        account = warmer.account() if self._stop_tending() else Account()
-        self._note(tables := warmer.tables() or self.tables)
+        account, statuses = warmer.account() if may_ask else Account(), self.statuses()
         is_plain = selection.columns and not selection.exclude_columns
-        named = selection.columns if is_plain else warmer.settled.columns
-        return Report(account, named, tables[0] if tables else None, self._warm_seconds)
+        return Report(
+            table=self.origin,
+            version=warmer.settled.version or None,
+            variable=self.ask.variable("PATH"),
+            opened=self._watch.is_opened(),
+            account=account,
+            selected=selection.columns if is_plain else warmer.settled.columns,
+            status=statuses[0] if statuses else None,
+            warm_seconds=self._warm_seconds,
+        )
 
     def close(self) -> None:
-        self._stop_tending()
-        self._cleanup.close()
+        self._watch.close()
+        self._warmer.close()

@@ -5,113 +5,62 @@ import itertools
 import os
 import time
 from collections.abc import Mapping
-from math import inf
 from typing import Any
 
 from ..control import client
-from ..core.requests import Settled, Setup, Wait
+from ..core.requests import Settled
 from ..errors import PrefetchError, TimedOutError
-from ..model import Limits, Policy, Selection
+from ..model import Limits
 from ..settings.options import parse_selection
-from ..worker.messages import Opened, Query
-from ..worker.oneshot import OwnWorker
+from ..worker.messages import Opened
 from . import locks
-from .ask import REPORT_SECONDS, Ask, Json, Progress, Warn, pinned, unviewed
+from .ask import Ask, Json, Progress, Warn, pinned, unviewed
+from .helper import Helper
 from .report import Account
 
+_HOLDS = itertools.count(1)
 _RETRY_SECONDS = 2.0
-_OUTAGE_SECONDS, _OUTAGE_REST_SECONDS = 5.0, 60.0
-_POLL_SECONDS = 30.0  # its version is pinned, so a poll could only find it cleaned up
 
 
-class Helper:
-    """The job's own worker, which alone touches the mount. One that dies is replaced."""
-
-    def __init__(self, warn: Warn) -> None:
-        self._warn, self._outage_due = warn, 0.0
-        self._watched: Policy | None = None  # the table whose mount is asked about outages
-        self._setup = Setup(Limits(), {"/": Limits()}, mode="follow", poll=_POLL_SECONDS)
-        self.worker = OwnWorker(self._setup)
-        self._ids = itertools.count()
-        self._fetched_before: int | None = None
-        self._since = time.time()
-
-    def query(self, name: str, subject: Policy, timeout: float | None, *details: object) -> Any:
-        return self.worker.ask(Query(next(self._ids), name, subject, details), timeout)
-
-    def warm(self, policy: Policy) -> None:
-        self._setup = self._setup._replace(policies=(policy,))
-        self.worker.send(self._setup)
-
-    def wait(self, timeout: float | None, progress: Progress) -> list[Json]:
-        wait = Wait(next(self._ids), self._setup.policies[0].name)
-        statuses = self.worker.ask(wait, timeout, lambda own: progress([s.to_json() for s in own]))
-        return [status.to_json() for status in statuses]
-
-    def tend(self) -> None:
-        try:
-            self.worker.listen()
-        except PrefetchError:
-            self.worker.close()
-            self.worker = OwnWorker(self._setup)
-
-    def tell_of_outages(self) -> None:
-        """A job that reads through the mount just waits meanwhile."""
-        if self._watched and (now := time.monotonic()) > self._outage_due:
-            self._outage_due = now + _OUTAGE_REST_SECONDS  # also if the mount hangs
-            if outage := self.query("outage", self._watched, 1):
-                self._warn(outage)
-            else:
-                self._outage_due = inf if outage is None else now + _OUTAGE_SECONDS
-
-    def start_counting(self, path: str, seconds_left: float | None) -> None:
-        self._watched = Policy(path, path, Selection())
-        with contextlib.suppress(PrefetchError):
-            timeout = min(REPORT_SECONDS, seconds_left or REPORT_SECONDS)
-            self._fetched_before = self.query("fetched", self._watched, timeout)
-
-    def account(self, subject: Policy) -> Account:
-        before, after, unselected = self._fetched_before, None, []
-        if before is None:
-            return Account()
-        with contextlib.suppress(PrefetchError, OSError):
-            after = self.query("fetched", subject, REPORT_SECONDS)
-            unselected = self.query("unselected", subject, REPORT_SECONDS, self._since)
-        # A count that has fallen is of a new mounting.
-        return Account(
-            None if after is None or after < before else after - before, True, unselected
-        )
+def _fetched(tables: list[Json]) -> int | None:
+    """What a warm has fetched by now, as far as its status tells."""
+    for table in tables:
+        if table["missing_bytes"] is not None:
+            left = max(table["admitted_bytes"] - table["done_bytes"], 0)
+            return max(int(table["missing_bytes"] - left), 0)
+    return None
 
 
 class ByItself:
     def __init__(
         self, ask: Ask, helper: Helper, path: str, choice: Mapping[str, Any], warms: bool
     ) -> None:
-        self._ask, self._helper = ask, helper
+        self._ask, self._helper, self.is_warming = ask, helper, warms
         selection = parse_selection({**choice, "partial": True})
         helper.start_counting(path, ask.seconds_left())
         self.settled: Settled = helper.query(
-            "settle", Policy(path, path, selection, literal=True), ask.seconds_left()
+            "settle", ask.policy(path, selection), ask.seconds_left()
         )
-        self.subject = pinned(path, selection, self.settled)
+        self.subject = ask.policy(path, pinned(selection, self.settled))
         self.waited: list[Json] = []
         if warms:
             helper.warm(self.subject)
 
     def open(self, progress: Progress) -> Opened:
-        if self._ask.wait:
-            self.waited = self._helper.wait(self._ask.seconds_left(), progress)
         return unviewed(self.subject.path, self.settled)
 
+    def wait(self, progress: Progress) -> None:
+        if self._ask.wait:
+            self.waited = self._helper.wait(self.subject, self._ask.seconds_left(), progress)
+
     def tables(self) -> list[Json]:
-        return [status.to_json() for status in self._helper.worker.statuses]
+        return self._helper.statuses(self.subject)
 
     def tend(self) -> None:
-        self._helper.tend()
-        self._helper.tell_of_outages()
+        pass
 
     def account(self) -> Account:
-        return self._helper.account(self.subject)
+        return self._helper.account(self.subject, _fetched(self.tables()))
 
     def close(self) -> None:
         pass
@@ -120,14 +69,18 @@ class ByItself:
 class ByDaemon:
     """The version is held while the connection lasts."""
 
-    def __init__(self, ask: Ask, helper: Helper) -> None:
-        self._ask, self._helper, self._retry_at = ask, helper, 0.0
+    is_warming = True
+
+    def __init__(self, ask: Ask, helper: Helper, warn: Warn) -> None:
+        self._ask, self._helper, self._warn, self._retry_at = ask, helper, warn, 0.0
         self._lock: int | None = None
+        self._was_warm: bool | None = None  # when the daemon first told of it
+        number = next(_HOLDS)
         self.waited: list[Json] = []
         self._request: Json = {
             **client.naming(ask.table),
             "command": "use",
-            "id": f"exec-{os.getpid()}",
+            "id": f"exec-{os.getpid()}" + f"-{number}" * (number > 1),
             "selection": {key: value for key, value in ask.choice.items() if key != "version"},
             "version": ask.choice.get("version"),
             "for_view": True,
@@ -141,11 +94,14 @@ class ByDaemon:
             raise
         self._connection.timeout, self._may_view = None, reply.get("may_view")
         self.settled = Settled(**{key: reply[key] for key in Settled._fields if key in reply})
-        self.subject = pinned(reply["path"], parse_selection(reply["selection"]), self.settled)
+        self.subject = ask.policy(
+            reply["path"], pinned(parse_selection(reply["selection"]), self.settled)
+        )
         self._request["version"] = self.settled.version
         # So that each further request, also after a restart, finds the very same.
         self._request["covered_by"] = reply.get("covered_by")
         if reply["is_own"]:
+            self._was_warm = False
             self._request |= client.naming(reply["path"]) | {"selection": reply["selection"]}
         elif self._request["selection"]:
             self._request["selection"]["partial"] = True
@@ -180,8 +136,14 @@ class ByDaemon:
             return Opened("", None, (f"the job reads through the mount: {error}",))
         return Opened(**reply["view"]) if reply["view"] else None
 
+    def wait(self, progress: Progress) -> None:
+        if self._ask.limits != Limits():
+            self._warn("the daemon warms this table, within its own rate and concurrency")
+
     def _wait(self, progress: Progress) -> None:
         def tending(tables: list[Json]) -> None:
+            with contextlib.suppress(PrefetchError):
+                self._helper.tend()
             self.tend()
             progress(tables)
 
@@ -194,25 +156,26 @@ class ByDaemon:
         known = [
             table for table in self._connection.tables if table["planned_bytes"] or table["error"]
         ]
+        if self._was_warm is None and known:
+            self._was_warm = known[0]["done_bytes"] >= known[0]["planned_bytes"]
         return known or self.waited or self._connection.tables
 
     def tend(self) -> None:
-        self._helper.tend()
         try:
             self._connection.listen()
+            self.tables()
         except (PrefetchError, OSError):
             if time.monotonic() > self._retry_at:
                 with contextlib.suppress(PrefetchError):
                     self._connection.open(self._request)
                     self._retry_at = time.monotonic() + _RETRY_SECONDS  # should it refuse
-        with contextlib.suppress(PrefetchError):
-            self._helper.tell_of_outages()
 
     def account(self) -> Account:
-        account = self._helper.account(self.subject)
         with contextlib.suppress(PrefetchError, OSError):
             self._connection.listen()
-        return account
+        fetched = _fetched(self.tables())
+        # A policy's own figure may be of a warm from before this job.
+        return self._helper.account(self.subject, 0 if self._was_warm else fetched)
 
     def close(self) -> None:
         self._connection.close()

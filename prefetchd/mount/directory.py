@@ -98,7 +98,7 @@ class Directory:
     def name_of(self, path: Path) -> str:
         return os.path.join(self.name, *map(os.fsdecode, path))
 
-    def trouble(self) -> dict[str, object]:
+    def facts(self) -> dict[str, object]:
         return {"last_fault": ""}
 
     def read(self, path: Path, entry: Entry, start: int, stop: int) -> memoryview:

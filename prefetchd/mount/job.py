@@ -1,4 +1,4 @@
-"""A job's own mount. Its arguments: a table, a mount point, a cache, and its size or 0.
+"""A job's own mount. Its arguments: a mount point, a cache, its size or 0, and the tables.
 
 It sends one byte on its stdin, which is a socket, once it is mounted, and ends when that closes.
 Its warnings go to stderr.
@@ -28,12 +28,13 @@ def main() -> NoReturn:
     os._exit(0)  # threads may be stuck in the origin
 
 
-def _serve(url: str, point: str, cache_dir: str, cache_size: str) -> None:
+def _serve(point: str, cache_dir: str, cache_size: str, *tables: str) -> None:
     import trio
 
     from ..cache import Cache
     from . import mountpoint
-    from .objects import Buckets, Objects, Owner
+    from .buckets import Buckets
+    from .objects import Owner
     from .session import Session
     from .tree import Freshness
 
@@ -54,7 +55,7 @@ def _serve(url: str, point: str, cache_dir: str, cache_size: str) -> None:
     mountpoint.clear(point, quietly=True)
     cache = Cache(cache_dir, int(cache_size) or None)
     owner = Owner(os.geteuid(), os.getegid(), 0o077)
-    origin = Objects("/", owner, url) if url.startswith("/") else Buckets(url, owner)
+    origin = Buckets(tables, owner)
     session = Session(point, origin, origin.look((), None), cache, Freshness(_REVALIDATE_SECONDS))
     trio.run(serve)
     with contextlib.suppress(OSError):

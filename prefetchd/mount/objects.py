@@ -4,11 +4,10 @@ import contextlib
 import errno
 import logging
 import os
-import re
 import stat
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import inf
 from typing import NamedTuple
@@ -32,7 +31,7 @@ class Owner(NamedTuple):
     umask: int
 
 
-def _directory(owner: Owner) -> Entry:
+def directory_of(owner: Owner) -> Entry:
     now, mode = time.time_ns(), stat.S_IFDIR | 0o555 & ~owner.umask
     return Entry(mode, 1, owner.uid, owner.gid, 0, now, now, now, 0)
 
@@ -40,15 +39,15 @@ def _directory(owner: Owner) -> Entry:
 class Objects:
     is_bucket = True
 
-    def __init__(self, url: str, owner: Owner, start: str | None = None) -> None:
-        """The directory `start`, and those above it, are taken to exist without asking.
+    def __init__(self, url: str, owner: Owner, starts: Sequence[str] | None = None) -> None:
+        """The directories `starts`, and those above them, are taken to exist without asking.
 
-        It is given for a job, whose keys need not be allowed to list.
+        They are given for a job, whose keys need not be allowed to list.
         """
-        self.name, self._owner, self._may_guess = url, owner, start is not None
+        self.name, self._owner, self._may_guess = url, owner, starts is not None
         self._url, self._prefix = split_url(url)
-        self._start = tuple(name.encode() for name in (start or "").split("/") if name)
-        self._directory = _directory(owner)
+        self._starts = [tuple(filter(None, os.fsencode(own).split(b"/"))) for own in starts or [""]]
+        self._directory = directory_of(owner)
         self._helpers = ThreadPoolExecutor(32)
         self._client: Bucket | Folder | None = None if self._url else Folder()
         self._connecting = threading.Lock()
@@ -113,7 +112,7 @@ class Objects:
         return Entry(mode, 1, uid, gid, size, ns, ns, ns, etag, is_guess=etag == UNTOLD)
 
     def _is_given(self, path: Path) -> bool:
-        return path == self._start[: len(path)]
+        return any(path == start[: len(path)] for start in self._starts)
 
     def look(self, path: Path, known: Entry | None, is_file: bool = False) -> Entry:
         """A key that is also a prefix is a directory."""
@@ -144,7 +143,7 @@ class Objects:
         return self._entry(head.result() if head else bucket.head(key))
 
     def ping(self, directory: Path) -> None:
-        self._bucket.head(self._key((*(directory or self._start), unused_name().encode())))
+        self._bucket.head(self._key((*(directory or self._starts[0]), unused_name().encode())))
 
     def listing(self, path: Path, known: dict[bytes, bool], is_first: bool) -> Listing:
         bucket, key = self._bucket, self._key(path)
@@ -185,63 +184,10 @@ class Objects:
     def name_of(self, path: Path) -> str:
         return f"{self._url}/{self._key(path)}"
 
-    def trouble(self) -> dict[str, object]:
+    def facts(self) -> dict[str, object]:
         client, failure = self._client, self._failure
         return {
             "last_fault": failure.get("message") or (client.last_fault() if client else ""),
             "last_failure": failure,
             "outage": client.outage() if client else "",
         }
-
-
-class Buckets:
-    """Every bucket of a table's kind, each a directory. A clone has files in other buckets."""
-
-    is_bucket = True
-
-    def __init__(self, table_url: str, owner: Owner) -> None:
-        self.name, start = split_url(table_url)
-        self._scheme, _, name = self.name.partition("://")
-        self._owner, self._top = owner, _directory(owner)
-        self._first = Objects(self.name, owner, start)
-        self._buckets = {name.encode(): self._first}
-
-    def connect(self) -> None:
-        """Ahead of the first lookup."""
-        with contextlib.suppress(MountError):
-            self._first.connect()
-
-    def _of(self, path: Path) -> Objects:
-        if (found := self._buckets.get(path[0])) is None:
-            if not re.fullmatch(rb"\w[\w.@-]*", path[0]):
-                raise os_error(errno.ENOENT)
-            url = f"{self._scheme}://{os.fsdecode(path[0])}"
-            found = self._buckets.setdefault(path[0], Objects(url, self._owner, ""))
-        return found
-
-    def look(self, path: Path, known: Entry | None, is_file: bool = False) -> Entry:
-        return self._of(path).look(path[1:], known, is_file) if path else self._top
-
-    def ping(self, directory: Path) -> None:
-        self._first.ping(())
-
-    def listing(self, path: Path, known: dict[bytes, bool], is_first: bool) -> Listing:
-        if path:
-            return self._of(path).listing(path[1:], known, is_first)
-        return Listing({name: self.look((name,), None) for name in list(self._buckets)})
-
-    def sample(self, path: Path, pages: float, seconds: float) -> Listing:
-        return self._of(path).sample(path[1:], pages, seconds) if path else Listing({})
-
-    def read(self, path: Path, entry: Entry, start: int, stop: int) -> memoryview:
-        return self._of(path).read(path[1:], entry, start, stop)
-
-    def identity(self, path: Path, entry: Entry, block_size: int) -> object:
-        return self._of(path).identity(path[1:], entry, block_size)
-
-    def name_of(self, path: Path) -> str:
-        return self._of(path).name_of(path[1:]) if path else self.name
-
-    def trouble(self) -> dict[str, object]:
-        troubles = [own.trouble() for own in list(self._buckets.values())]
-        return next((own for own in troubles if own["last_fault"]), troubles[0])

@@ -63,5 +63,5 @@ class Origin(Protocol):
     def name_of(self, path: Path) -> str:
         """Its URL or path at the origin. Never blocks."""
 
-    def trouble(self) -> dict[str, object]:
-        """For the statistics: the faults whose cause readers were not told. Never blocks."""
+    def facts(self) -> dict[str, object]:
+        """For the statistics, such as the causes that readers were not told. Never blocks."""

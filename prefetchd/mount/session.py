@@ -54,7 +54,7 @@ class Session:
             tree = Tree(origin, self._top, size, self._freshness, replaced, nursery)
             access = CacheAccess(cache, origin)
             blocks = Blocks(Fetches(origin, access, size, nursery), access)
-            xattrs = Attributes(tree, blocks, cache, lambda: self.facts | origin.trouble())
+            xattrs = Attributes(tree, blocks, cache, lambda: self.facts | origin.facts())
             acls = self._allow_other and not origin.is_bucket
             operations = Operations(tree, blocks, cache, xattrs, acls)
             for service in services:

@@ -199,6 +199,7 @@ LIMITS = {
     "job_budget": Option(quantity(parse_size, "1B"), "SIZE", "the most for jobs' own selections"),
 }
 DAEMONS_LIMITS = ("refresh", "job_budget")  # these are no flags
+JOBS_LIMITS = ("rate", "concurrency")
 FROM_ENVIRONMENT = ("shard", "ranks_per_node", "shuffle_seed", "epoch")
 
 

@@ -71,3 +71,8 @@ def split_url(url: str) -> tuple[str, str]:
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
     return f"{scheme}://{bucket}", key
+
+
+def on_a_jobs_mount(url: str) -> str:
+    """Where that shows a URL or a path: under `SCHEME.BUCKET`, or under `file`."""
+    return url.replace("://", ".", 1) if is_url(url) else f"file{url}"

@@ -17,6 +17,7 @@ from ..errors import StalledError
 from ..io.pool import Call
 from ..model import Limits, TableStatus
 from ..settings.urls import is_url
+from .counters import MountCounters
 from .dispatcher import Dispatcher
 from .messages import Crash, Query, Report, Update, answered
 
@@ -36,6 +37,7 @@ class Loop:
         self._counts: list[Count] = []
         self._sums: Counter[Count] = Counter()  # of bytes, each with an amount of 0
         self._revision = -1
+        self._counters: MountCounters | None = None
         self._beat_at, self._reported_at = 0.0, -inf
 
     def receive(self, message: Event | Query) -> None:
@@ -63,6 +65,8 @@ class Loop:
                 if isinstance(message, Setup):
                     self._limits = message.limits
                     self._dispatcher.configure(message)
+                    if message.reports_mounts:
+                        self._counters = self._counters or MountCounters(self._dispatcher.mounts)
                 message = self.inbox.get_nowait()
         except queue.Empty:
             return events
@@ -112,7 +116,7 @@ class Loop:
                         counts.append(Count(key, "error", 1, StalledError.kind))
             self._dispatcher.renew_hints()
         self._counts, self._sums = [], Counter()
-        self._send(Update(changed, tuple(counts)))
+        self._send(Update(changed, tuple(counts), self._counters.latest if self._counters else {}))
 
     def _start_query(self, query: Query) -> None:
         def answer() -> None:

@@ -25,6 +25,7 @@ class Opened(NamedTuple):
     path: str
     directory: str | None  # whose lock keeps that path and its blocks
     warnings: tuple[str, ...] = ()
+    most_bytes: int = 0  # what all of its columns come to, if that is known already
 
 
 class Update(NamedTuple):
@@ -32,6 +33,7 @@ class Update(NamedTuple):
 
     statuses: Mapping[Key, TableStatus | None]  # those that changed; None if gone
     counts: tuple[Count, ...] = ()
+    mounts: Mapping[str, Mapping[str, int]] = {}  # the built-in ones' counters, by mount point
 
 
 class Outage(NamedTuple):

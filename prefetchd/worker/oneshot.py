@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,7 +49,7 @@ class OwnWorker:
         self._frames = Frames()
         self._silence = (setup.limits if setup else Limits()).stall_after + 10
         self._statuses: dict[object, TableStatus] = {}
-        self.read_bytes = 0
+        self.read_bytes = Counter[str]()  # by policy
         if setup:
             self.send(setup)
 
@@ -111,7 +112,8 @@ class OwnWorker:
             if isinstance(message, Update):
                 changed = self._statuses | dict(message.statuses.items())
                 self._statuses = {key: status for key, status in changed.items() if status}
-                self.read_bytes += sum(int(c.amount) for c in message.counts if c.what == "read")
+                for count in (own for own in message.counts if own.what == "read"):
+                    self.read_bytes[count.key.name] += int(count.amount)
             elif isinstance(message, Outage):
                 self._outage = message.text * (not message.is_over)
                 if self._warn:

@@ -63,6 +63,10 @@ class Job:
         return finish(self.process, code).stderr
 
 
+def command_lines(pid):
+    return [Path(f"/proc/{own}/cmdline").read_text() for own in family(pid)]
+
+
 def is_view(path):
     return Path(path).parent.name == "view"
 

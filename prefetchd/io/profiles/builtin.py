@@ -91,7 +91,10 @@ class BuiltIn(Profile):
 
     def statistics(self) -> dict[str, Any]:
         stats = self._stats()
-        return {name: stats[name] for name in ("cached_bytes", "hits", "misses", "origin_bytes")}
+        return {
+            name: stats[name]
+            for name in ("cached_bytes", "hits", "misses", "evictions", "origin_bytes")
+        }
 
     def fetched_bytes(self) -> int | None:
         return int(self._stats()["origin_bytes"])

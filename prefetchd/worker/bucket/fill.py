@@ -36,6 +36,7 @@ class Manner(NamedTuple):
     verifying: bool = False  # what is cached must first pass its checksums
     is_beside_a_job: bool = False  # which reads through a mount meanwhile
     grows: bool = False  # a part that was cut is extended when another job ends
+    earlier: Sequence["Fill"] = ()  # of the same job, which go first
 
 
 def _within(
@@ -84,6 +85,16 @@ class Fill:
     def is_over(self) -> bool:
         return self._ended.is_set()
 
+    @property
+    def is_admitted(self) -> bool:
+        return self._status.missing_bytes is not None or self.is_over
+
+    def _follow(self, is_through: Callable[["Fill"], bool]) -> None:
+        """A store that is down for one table does not hold up the next."""
+        for own in self._manner.earlier:
+            while not is_through(own) and own.status().state != "stalled":
+                time.sleep(_ADVANCE_SECONDS)
+
     def start(self, manner: Manner) -> None:
         self._manner = manner
         self._courtesy = Courtesy(self._source.mount_point if manner.is_beside_a_job else None)
@@ -130,6 +141,8 @@ class Fill:
             self._on_end()
             if self._manner.grows and self._status.shortfall_bytes:
                 self._await_room(others, pause)
+                while any(own.status().shortfall_bytes for own in self._manner.earlier):
+                    time.sleep(_ROOM_SECONDS)
             elif pause == inf:
                 return
             else:
@@ -150,7 +163,10 @@ class Fill:
     def _fill(self) -> float:
         """Returns how long its work stays valid."""
         plan = self._planner.plan(self._snapshot)
+        self._follow(lambda own: own.is_admitted)
         pieces = self._admit(plan)
+        if pieces:
+            self._follow(lambda own: own.is_over)
         try:
             for _ in range(_ROUNDS):
                 self._fetch(pieces)

@@ -44,6 +44,12 @@ class OwnView:
         self._linked: set[str] = set()
 
     @property
+    def most_bytes(self) -> int:
+        """The size of its data files, by the manifest. 0 if that does not tell."""
+        sizes = {item.path: item.size for item in self._planner.items if item.column is not None}
+        return sum(sizes.values()) * all(sizes.values())
+
+    @property
     def is_complete(self) -> bool:
         """Whether all that was admitted is read from disk."""
         with self._lock:
@@ -58,8 +64,8 @@ class OwnView:
         """Writes a first manifest, without waiting long for the plan."""
         items, local, large = self._planner.items, set[Item](), set[Item]()
         if self._has_mount:
-            sizes = {item.path: item.size for item in items if item.column is not None}
-            if all(sizes.values()) and sum(sizes.values()) <= room:
+            has_columns = any(item.column is not None for item in items)
+            if 0 < self.most_bytes <= room or not has_columns:
                 local = set(items)
             elif not self._admitted.wait(_PLAN_PATIENCE_SECONDS):
                 local = guess(self._planner, self._source, room, block_size)
