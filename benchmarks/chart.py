@@ -5,8 +5,8 @@ from html import escape
 
 from .training import Epochs
 
-_LEFT, _WIDTH, _ROW = 150, 380, 26
-_TITLE = "Seconds from launch to the end of epoch 1, and how busy the GPU is in epoch 2"
+_LEFT, _WIDTH, _ROW = 190, 400, 26
+_TITLE = "Seconds from launch to the end of the first epoch, starting from an empty cache"
 
 
 def bars(results: Mapping[str, Epochs]) -> str:
@@ -15,14 +15,15 @@ def bars(results: Mapping[str, Epochs]) -> str:
     for name, result in results.items():
         y += _ROW
         width = _WIDTH * result.first_end / longest
-        colour = "#1f6fb2" if "exec" in name else "#9aa4ad"
-        label = f"{result.first_end:.1f} s, {result.later_busy:.0%} busy"
+        colour = "#1f6fb2" if name.startswith("exec") else "#9aa4ad"
+        label = f"{result.first_end:.1f} s"
+        name = name.replace("exec", "prefetchd")
         shapes += [
             f'<text x="{_LEFT - 8}" y="{y + 14}" text-anchor="end">{escape(name)}</text>',
             f'<rect x="{_LEFT}" y="{y}" width="{width:.0f}" height="19" fill="{colour}"/>',
             f'<text x="{_LEFT + width + 6:.0f}" y="{y + 14}">{label}</text>',
         ]
-    size = f'width="{_LEFT + _WIDTH + 130}" height="{y + _ROW + 6}"'
+    size = f'width="{_LEFT + _WIDTH + 60}" height="{y + _ROW + 6}"'
     head = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     )

@@ -16,6 +16,11 @@ from typing import NamedTuple
 
 class Objects(NamedTuple):
     port: int
+    pid: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
 
 @contextlib.contextmanager
@@ -24,7 +29,7 @@ def object_server(directory: Path) -> Iterator[Objects]:
     with subprocess.Popen(argv, cwd=directory, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout is not None
-            yield Objects(int(process.stdout.readline()))
+            yield Objects(int(process.stdout.readline()), process.pid)
         finally:
             process.kill()
 

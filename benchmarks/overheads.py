@@ -15,15 +15,10 @@ from tests.support.commands import daemon, finish, start
 from tests.support.processes import PREFETCHD, until
 from tests.support.sites import site, write
 
-from .report import MIB, interleaved, table, timed
+from .report import MIB, cpu_seconds, interleaved, table, timed
 from .warming import NAME, prepared
 
 _IDLE_SECONDS = 20
-
-
-def _cpu_seconds(pid: int) -> float:
-    """Of all its threads, ended ones too."""
-    return time.clock_gettime(~pid << 3 | 2)
 
 
 def _resident(pid: int) -> int:
@@ -44,9 +39,9 @@ def idle(runs: int) -> None:
                 pids, shares = [d.process.pid, *d.workers()], []
                 time.sleep(6)
                 for _ in range(runs):
-                    before = sum(map(_cpu_seconds, pids))
+                    before = sum(map(cpu_seconds, pids))
                     time.sleep(_IDLE_SECONDS)
-                    shares.append((sum(map(_cpu_seconds, pids)) - before) / _IDLE_SECONDS)
+                    shares.append((sum(map(cpu_seconds, pids)) - before) / _IDLE_SECONDS)
                 rows.append(
                     [label, 100 * statistics.median(shares), sum(map(_resident, pids)) // MIB]
                 )
@@ -147,11 +142,11 @@ def holds(runs: int) -> None:
                 d.wait()
                 pids = [d.process.pid, *d.workers()]
                 time.sleep(2)
-                before = sum(map(_cpu_seconds, pids))
+                before = sum(map(cpu_seconds, pids))
                 for _ in range(5):
                     write(home / "t", count=1, fat_bytes=1, mode="overwrite")
                     time.sleep(2)
-                return (sum(map(_cpu_seconds, pids)) - before) * 1000 / 5
+                return (sum(map(cpu_seconds, pids)) - before) * 1000 / 5
 
         none, many = interleaved(runs, none=lambda: commit(0), many=lambda: commit(60)).values()
         heading = ["No holds", "60 holds", "Ratio"]

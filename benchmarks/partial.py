@@ -14,7 +14,7 @@ from .warming import NAME, Place, prepared
 
 _FRAGMENTS, _ROWS, _TAKEN = 20, 800, 2000
 _PLAN_MIB = _FRAGMENTS * _ROWS * 30_000 / MIB
-_SHARES = (0.1, 0.25, 0.5, 0.75, 1.15)  # the last leaves the default budget room for all
+_SHARES = (0.1, 0.5)
 _HEADING = ["Cache / plan", "Origin bytes", "Speed"]
 _JUICEFS = ("--prefetch", "0", "--max-readahead", "1", "--cache-eviction", "none")
 _RCLONE = ("--buffer-size", "0", "--vfs-read-chunk-size", "128k")
@@ -54,9 +54,8 @@ def _against(
 
 
 def builtin(runs: int) -> None:
-    """The shares that have no target are run once."""
     with slowed_lake(_FRAGMENTS, _ROWS) as lake:
-        rows = ([s, *_against(lake, lake, s, (), runs if s in (0.1, 0.5) else 1)] for s in _SHARES)
+        rows = ([s, *_against(lake, lake, s, (), runs)] for s in _SHARES)
         table("The built-in mount, against s3://", _HEADING, rows)
 
 
@@ -66,6 +65,6 @@ def others(runs: int) -> None:
         for kind, advised in (("juicefs", _JUICEFS), ("rclone", _RCLONE)):
             place = stack.enter_context(prepared(kind, fragments=0))
             write(place.url, _FRAGMENTS, count=_ROWS, fat_bytes=30_000)
-            for options, shares in ((advised, _SHARES), ((), (0.5,))):
-                rows = ([share, *_against(lake, place, share, options, 1)] for share in shares)
-                table(f"{kind} {' '.join(options)}, against s3://", _HEADING, rows)
+            for options in (advised, ()):
+                row = [0.5, *_against(lake, place, 0.5, options, 1)]
+                table(f"{kind} {' '.join(options)}, against s3://", _HEADING, [row])

@@ -20,6 +20,11 @@ def busy_seconds() -> float:
     return (user + nice + system + irq + softirq) / 100
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, ended ones too."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 def interleaved(runs: int, **measures: Callable[[], float]) -> dict[str, float]:
     """The median of each, with the runs of all taking turns."""
     rounds = [{name: measure() for name, measure in measures.items()} for _ in range(runs)]

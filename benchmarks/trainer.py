@@ -1,4 +1,7 @@
-"""A training job with a sleep for the GPU's step. It prints what the GPU saw, as JSON."""
+"""A training job with a sleep for the GPU's step, alone or under torchrun.
+
+Before each epoch and at the end, its first rank prints a line of JSON and waits for an answer.
+"""
 
 import json
 import os
@@ -6,8 +9,9 @@ import sys
 import time
 
 import torch
+import torch.distributed as ranks
 
-BATCH, EPOCHS = 64, 2
+BATCH = 64
 
 
 class Rows(torch.utils.data.Dataset):
@@ -25,22 +29,37 @@ class Rows(torch.utils.data.Dataset):
         return torch.frombuffer(bytearray(values.buffers()[-1]), dtype=torch.uint8)
 
 
-def main(path: str, column: str, count: str, rows_a_second: str) -> None:
+def main(path: str, column: str, count: str, rows_a_second: str, epochs: str) -> None:
+    def meet(**seen: float | None) -> None:
+        if size > 1:
+            ranks.barrier()
+        if rank == 0:
+            print(json.dumps({"at": time.time(), **seen}), flush=True)
+            input()
+        if size > 1:
+            ranks.barrier()
+
     torch.set_num_threads(1)
-    rows = Rows(os.environ.get("PREFETCHD_PATH", path), column, int(count))
-    options = {"num_workers": 2, "persistent_workers": True, "collate_fn": lambda batch: batch}
-    loader = torch.utils.data.DataLoader(rows, BATCH, shuffle=True, **options)
-    step = BATCH / float(rows_a_second)
-    first, ends, busy = None, [], []
-    for _ in range(EPOCHS):
-        stepped = 0
+    rank, size = (int(os.environ.get(name, own)) for name, own in (("RANK", 0), ("WORLD_SIZE", 1)))
+    if size > 1:
+        ranks.init_process_group("gloo")
+    rows = Rows(path, column, int(count))
+    order = torch.utils.data.DistributedSampler(rows, size, rank)
+    options = {"num_workers": 2 if size == 1 else 1, "persistent_workers": True}
+    loader = torch.utils.data.DataLoader(rows, BATCH, sampler=order, collate_fn=_same, **options)
+    step = BATCH * size / float(rows_a_second)
+    meet()
+    for epoch in range(int(epochs)):
+        order.set_epoch(epoch)
+        began, first = time.time(), None
         for _ in loader:
             first = first or time.time()
             time.sleep(step)
-            stepped += step
-        busy.append(stepped / (time.time() - (ends[-1] if ends else first)))
-        ends.append(time.time())
-    print(json.dumps({"first": first, "ends": ends, "busy": busy}))
+        meet(began=began, first=first)
+
+
+def _same(batch: torch.Tensor) -> torch.Tensor:
+    return batch
 
 
 if __name__ == "__main__":

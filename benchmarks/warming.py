@@ -29,7 +29,7 @@ from .report import MIB, busy_seconds, table, timed
 LINK = {"latency": 0.02, "total_bps": 200e6, "connection_bps": 50e6}
 PROJECTION = ["id", "label", "embedding"]
 NAME = "t.lance"
-_SCAN = "import sys, lance\nfor _ in lance.dataset(sys.argv[1]).to_batches(sys.argv[2:]): pass"
+SCAN = "import sys, lance\nfor _ in lance.dataset(sys.argv[1]).to_batches(sys.argv[2:]): pass"
 
 Place = Site | Lake
 Contender = Callable[[Place, Path, list[str]], float]
@@ -65,15 +65,11 @@ def _warm(_: Place, path: Path, columns: list[str]) -> float:
 
 
 def _scan(_: Place, path: Path, columns: list[str]) -> float:
-    return _process(sys.executable, "-c", _SCAN, path, *columns)
+    return _process(sys.executable, "-c", SCAN, path, *columns)
 
 
 def _warmup(_: Place, path: Path, columns: list[str]) -> float:
     return _process(program("juicefs"), "--no-agent", "warmup", path)
-
-
-def _cat(_: Place, path: Path, columns: list[str]) -> float:
-    return _process("sh", "-c", 'find "$0" -type f -print0 | xargs -0n1 -P16 cat >/dev/null', path)
 
 
 def _daemon(place: Place, path: Path, columns: list[str]) -> float:
@@ -171,7 +167,7 @@ _ON_JUICEFS = _OURS_AND_SCAN | {"juicefs warmup": _warmup}
 
 def juicefs(runs: int) -> dict[str, Result]:
     with prepared("juicefs") as place:
-        contenders = {"prefetchd daemon": _daemon} | _ON_JUICEFS | {"parallel cat": _cat}
+        contenders = {"prefetchd daemon": _daemon} | _ON_JUICEFS
         return race("JuiceFS", place, contenders, runs)
 
 
@@ -185,7 +181,7 @@ def rclone(runs: int) -> dict[str, Result]:
         race(
             f"{name}, --buffer-size 0", place, _OURS_AND_SCAN, runs, options=("--buffer-size", "0")
         )
-        return race(name, place, _OURS_AND_SCAN | {"parallel cat": _cat}, runs)
+        return race(name, place, _OURS_AND_SCAN, runs)
 
 
 def bucket(runs: int) -> dict[str, Result]:
@@ -196,11 +192,3 @@ def bucket(runs: int) -> dict[str, Result]:
             {"prefetchd daemon": _daemon} | _OURS_AND_SCAN,
             runs,
         )
-
-
-def shapes(runs: int) -> dict[str, Result]:
-    with prepared("juicefs") as place:
-        most = ["id", "embedding", "image"]
-        race("JuiceFS, nearly everything", place, _ON_JUICEFS, runs, columns=most)
-        place.proxy.set(latency=0.1)
-        return race("JuiceFS, 100 ms a request", place, _ON_JUICEFS, runs)

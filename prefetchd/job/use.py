@@ -25,6 +25,7 @@ from .bucket import FromBucket
 from .crew import Crew
 from .helper import Helper
 from .opening import OpeningWatch
+from .progress import say
 from .report import Account, Report
 from .uncached import Uncached, ask_lance
 from .warmers import ByDaemon, ByItself
@@ -156,7 +157,7 @@ class Use:
     def _tell_size(self, size: int) -> None:
         if self._owes_size and size:
             self._owes_size = False
-            self._warn(
+            say(
                 f"all columns of {self.origin} are fetched, about {format_size(size)}; "
                 "name those that the job reads with -c, or with columns= in Python"
             )
@@ -164,7 +165,8 @@ class Use:
     @property
     def owes_size(self) -> bool:
         """Whether it has yet to say how much all columns come to, and soon could."""
-        return self._owes_size and self._warmer.is_warming
+        has_failed = any(table["error"] for table in self._warmer.tables())
+        return self._owes_size and self._warmer.is_warming and not has_failed
 
     def statuses(self) -> list[Json]:
         self._note(tables := self._warmer.tables() or self.waited)

@@ -77,7 +77,8 @@ class Objects:
             problem = f"cannot list {self.name}: {fault.cause}{fault.fix}"
             raise MountError(problem, self.name) from None
         except FileNotFoundError:
-            has_any = False
+            problem = f"there is no {self._url}; check the bucket's name, and the endpoint"
+            raise MountError(problem, self.name) from None
         bucket.outlast_outages()
         return has_any
 

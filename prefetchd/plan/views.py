@@ -43,6 +43,10 @@ class ViewPlanner(Protocol):
         """The items that every layout links, since they cannot be read from elsewhere."""
 
     @property
+    def has_blob_files(self) -> bool:
+        """Whether it may have data beyond the files of its `items`."""
+
+    @property
     def warnings_without_mount(self) -> Sequence[str]: ...
 
     @property

@@ -88,7 +88,7 @@ class OwnTable:
         source.outlast_outages()
         path = view.path if view else source.for_lance(snapshot.root)
         is_all = not (selection.where or selection.newest or selection.shard)
-        size = self._most_bytes if is_all else 0
+        size = self._most_bytes if is_all and planner and not planner.has_blob_files else 0
         return Opened(path, old or claim.directory, warnings, size)
 
     def warm(self, policy: Policy, verifying: bool) -> TableStatus:

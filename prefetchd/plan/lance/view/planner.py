@@ -54,6 +54,7 @@ class LanceViewPlanner:
         self._lister = Lister(version, inventory, mounted)
         self.needs = Needs(source, version.locations, inventory, selection.reader_block_size).of
         self.items = inventory.items
+        self.has_blob_files = bool(inventory.described_blobs)
         self.required = [link.items[0] for link in inventory.required]
         self._head = self._manifest.head()
         self._has_indices = self._manifest.index_section() is not None
