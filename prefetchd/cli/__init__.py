@@ -42,7 +42,7 @@ def _overview() -> str:
     return "\n".join(
         [
             "usage: prefetchd COMMAND [options]\n",
-            "Keeps the columns that training jobs read warm in a caching mount.\n",
+            "Caches the columns that training jobs read from Lance tables on local disk.\n",
             *lines,
             "\n`prefetchd COMMAND --help` lists a command's options.",
         ]

@@ -117,7 +117,7 @@ def _list(
             "bytes": _size(own),
             "used_at": format_time(_used_ns(own)),
             "in_use": any(item.is_in_use for item in own),
-            "warming": warming.get(table or ""),
+            **({"warming": warming[table]} if table in warming else {}),
         }
         for table, own in tables.items()
     ]
@@ -130,7 +130,7 @@ def _list(
             own["used_at"],
             "yes" if own["in_use"] else "no",
             own["table"] or _UNKNOWN,
-            f"warming: {describe([own['warming']])}" if own["warming"] else "",
+            f"warming: {describe([own['warming']])}" if "warming" in own else "",
         )
         for own in listed
     ]

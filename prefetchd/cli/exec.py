@@ -43,6 +43,15 @@ def _report_file(path: str | None) -> IO[str] | None:
         raise UsageError(f"--report {path}: {error.strerror}; name a file to write") from None
 
 
+def _write_report(file: IO[str] | None, content: dict[str, object]) -> None:
+    try:
+        if file:
+            with file:
+                file.write(json.dumps({"schema": SCHEMA, **content}, indent=2) + "\n")
+    except OSError as error:
+        warn(f"cannot write the report: {error.strerror}")
+
+
 def exec(args: argparse.Namespace) -> NoReturn:
     if not args.command:
         raise UsageError("there is no command to run; put it after --, as in `-- python train.py`")
@@ -60,6 +69,7 @@ def exec(args: argparse.Namespace) -> NoReturn:
     reply = json.loads(ours.makefile().readline() or "{}")
     if "error" in reply:
         _await_end(ours)
+        _write_report(args.report, {"tables": [], "error": reply["error"]})
         raise PrefetchError.from_json(reply["error"])
     if not reply:
         raise PrefetchError("the process that prepares the table ended; was it killed?")
@@ -155,12 +165,6 @@ def _serve(args: argparse.Namespace, link: socket.socket, lifeline: _Pair) -> No
         _tell(link, {"env": env | prepared.with_more(known[::-1]), "locked": locked})
         ends.get()
         reports = job.finish()
-        try:
-            if args.report:
-                with args.report as file:
-                    figures = {"schema": SCHEMA, "tables": [own.to_json() for own in reports]}
-                    file.write(json.dumps(figures, indent=2) + "\n")
-        except OSError as error:
-            warn(f"cannot write the report to {args.report.name}: {error.strerror}")
+        _write_report(args.report, {"tables": [own.to_json() for own in reports]})
         for report in sorted(reports, key=lambda own: own.opened is False):
             say(f"{report.table}: {report}" if len(reports) > 1 else str(report))

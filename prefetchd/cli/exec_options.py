@@ -23,13 +23,15 @@ def configure_exec(parser: argparse.ArgumentParser) -> None:
     add(
         "--wait",
         action=argparse.BooleanOptionalAction,
-        help="start the command only once the table is warm (default: only without FUSE)",
+        help="start the command only once the table is warm (default: for a URL without FUSE)",
     )
     add("--quiet", action="store_true", default=None, help="show no progress")
     add("--report", metavar="FILE", help="write the job's figures there, as JSON")
     add_cache(parser)
     add_storage(parser)
-    flags.add_timeout(parser)
+    add(
+        "--timeout", type=flags.duration, metavar="T", help="the longest to prepare for the command"
+    )
     flags.add_socket(parser)
     add_selection(parser)
     add_limits(parser, options.JOBS_LIMITS)

@@ -2,7 +2,7 @@
 
 A shared slot is a name in the abstract socket namespace. Unlike a lock file it needs no directory
 that every user may write to, leaves nothing behind, and is freed with its process. But any user
-can take such a name, so the daemon's first slot is a private one.
+can take such a name, so the first slot of a daemon's or a job's worker is a private one.
 """
 
 import errno

@@ -185,8 +185,8 @@ SELECTION = {
 }
 
 LIMITS = {
-    "concurrency": Option(integer(1, 1024), "N", "reads at once (default: by kind of mount)"),
-    "rate": Option(quantity(parse_rate, "1kB/s"), "SIZE/s", "the most to fetch in a second"),
+    "concurrency": Option(integer(1, 1024), "N", "the warm's reads at once (default: 8 or 16)"),
+    "rate": Option(quantity(parse_rate, "1kB/s"), "SIZE/s", "the most to warm in a second"),
     "block_size": Option(quantity(parse_size, "4KiB"), "SIZE", "the cache's block, if not known"),
     "pad": Option(
         quantity(parse_size, "0B"), "SIZE", "warm this much past each range, for read-ahead"

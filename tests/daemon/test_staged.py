@@ -20,7 +20,8 @@ def test_staged_files_are_warm_before_their_commit_and_not_fetched_again(request
         until(lambda: d.status()["staged_bytes"] > 30_000_000)
         status = d.status()
         assert (status["state"], status["target_version"], status["warm_version"]) == ("warm", 1, 1)
-        assert "prefetchd_staged_bytes{" in d.metrics() and "staged: 28" in d.run("status").stdout
+        assert "prefetchd_staged_bytes{" in d.metrics()
+        until(lambda: "staged: 28" in d.run("status").stdout)  # JuiceFS may drop a block meanwhile
         time.sleep(0.5)
         before = place.proxy.counters()
         commit()

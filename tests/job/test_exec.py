@@ -116,7 +116,7 @@ def test_its_own_errors_come_before_the_command(lake):
         (2, [lake.url, "-c", "typo"], 'no column "typo"'),
         (6, [lake.url + "x"], lake.url + "x"),
         (5, ["s3://absent/t"], "NoSuchBucket"),
-        (3, [lake.url, "--version", 9, "--timeout", "4s"], ""),
+        (6, [lake.url, "--version", 9], "no version 9"),
         (2, [lake.home, "--cache-size", "1GiB"], "--cache-dir"),
         (6, ["clips"], "no daemon answers"),
     ]
@@ -139,8 +139,8 @@ def test_the_command_keeps_its_input_signals_and_exit_code(tmp_path):
     job = start(
         "exec",
         tmp_path,
-        "--tag",
-        "prod",
+        "--tag=prod",
+        "--columns=id",
         "--",
         "sh",
         "-c",

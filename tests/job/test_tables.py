@@ -104,13 +104,14 @@ def test_mistakes_in_the_command_line_are_found_before_the_job_runs(home):
     mistakes = {
         "--and": (table, table),
         "TABLE": (table, "--and"),
-        "nope": (table, "--and", table, "-c", "nope"),
+        "nope": (table, "--and", table, "-c", "nope", "--report", home / "report.json"),
         "--report": (table, "--report", home / "absent/report.json"),
         "--rate": (table, "--rate", "fast"),
     }
     for cause, words in mistakes.items():
         done = run("exec", *words, "--", "echo", "ran", code=2)
         assert cause in done.stderr.splitlines()[-1] and not done.stdout
+    assert "nope" in json.loads((home / "report.json").read_text())["error"]["message"]
 
 
 def test_a_job_that_never_opens_its_path_is_told_so(lake, way, val):
@@ -139,7 +140,7 @@ def test_a_long_warm_tells_how_far_it_is_unless_it_is_to_be_quiet(lake, way):
     with jobs.job(*words, "--quiet", env=apart) as quiet, jobs.job(*words, env=lake.env) as job:
         line = job.process.stderr.readline()
         assert re.fullmatch(r"prefetchd: warming: [\d.]+ \w+ of 19.1 MiB.*\n", line)
-        warming = until(lambda: run_json("cache", "list", env=lake.env)["tables"][0]["warming"])
+        warming = until(lambda: run_json("cache", "list", env=lake.env)["tables"][0].get("warming"))
         assert warming["done_bytes"] < warming["admitted_bytes"] > 19 * MIB
         assert " of 19.1 MiB" in run("cache", "list", env=lake.env).stdout
         assert len(quiet.end().splitlines()) == 1

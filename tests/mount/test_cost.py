@@ -28,6 +28,7 @@ def test_an_idle_poll_is_two_heads_however_old_a_jobs_version_is(lake):
     with daemon({"daemon": {"poll": "1s"}, **lake.attach().policy()}) as d:
         d.wait("t", "--version", "1", "--hold", "old")
         assert d.wait() == 2
+        until(lambda: not spent(lake, 1.5)[0].lists, "the listings for that proof to end")
         traffic, seconds = spent(lake, 5)
         assert not traffic.lists and 0 < traffic.requests <= 2 * (seconds + 1) + 1
         d.reaches(state="warm", warm_version=lake.write(start=2000).version)

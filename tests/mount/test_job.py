@@ -20,7 +20,7 @@ from ..support.sites import MIB
 def starting(lake, stack):
     def starting(size=0):
         ours, theirs = socket.socketpair()
-        words = [lake.url, lake.path, lake.home / "cache", str(size)]
+        words = [lake.path, lake.home / "cache", str(size), lake.url]
         with theirs:
             server = subprocess.Popen(
                 [*python_running("prefetchd.mount.job", "main"), *words],
@@ -42,7 +42,7 @@ def test_it_asks_nothing_to_start_outlives_signals_and_ends_with_its_socket(lake
     lake.client.put("elsewhere/f", b"x")
     before = lake.proxy.counters()
     killed, link = starting()
-    assert link.recv(1) and (lake.path / "lake/train/t.lance").is_dir()
+    assert link.recv(1) and (lake.path / "s3.lake/train/t.lance").is_dir()
     assert (lake.proxy.counters() - before).requests == 0
     killed.kill(), killed.wait()
     server, link = starting()
@@ -50,8 +50,8 @@ def test_it_asks_nothing_to_start_outlives_signals_and_ends_with_its_socket(lake
     for name in ("INT", "TERM", "HUP", "USR1", "USR2"):
         server.send_signal(signal.Signals[f"SIG{name}"])
     assert "keep_socket" not in mounts.stats(lake.path)
-    assert not os.path.exists(lake.path / "another-bucket/f")
-    busy = os.open(lake.path / "lake/elsewhere/f", os.O_RDONLY)
+    assert not os.path.exists(lake.path / "s3.another-bucket/f")
+    busy = os.open(lake.path / "s3.lake/elsewhere/f", os.O_RDONLY)
     try:
         assert os.read(busy, 9) == b"x" and not os.fstat(busy).st_mode & 0o077
         link.close()
@@ -87,7 +87,7 @@ def test_it_shares_blocks_and_fetches_with_the_filler(lake, starting, stack):
     entry = cache.entry(bucket_key("s3://lake", "train/f", len(data), etag), len(data), "f")
     stack.callback((claim := cache.claim()).close)
     assert claim.admit([[(entry, ((0, 3 * MIB),))]]) and starting(4 * MIB)[1].recv(1)
-    stack.callback(os.close, fd := os.open(lake.path / "lake/train/f", os.O_DIRECT))
+    stack.callback(os.close, fd := os.open(lake.path / "s3.lake/train/f", os.O_DIRECT))
     pool, reads = stack.enter_context(ThreadPoolExecutor()), []
     entry.fill((0, MIB), lambda start, stop: [data[start:stop]])
     assert os.pread(fd, 10, 5) == data[5:15]
