@@ -115,9 +115,11 @@ def _time_series_planner(source: Source, table: str, selection: Selection) -> _P
     return TimeSeriesPlanner(source, table, selection)
 
 
-def load_planner() -> None:
+def load_planner(of_views: bool = False) -> None:
     """Of the commonest format, for a caller with nothing to do while the mount is asked."""
     importlib.import_module(f"{__package__}.plan.lance.planner")
+    if of_views:
+        importlib.import_module(f"{__package__}.plan.lance.view")
 
 
 FORMATS = {

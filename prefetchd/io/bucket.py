@@ -125,7 +125,7 @@ class BucketReader(Source):
 
     def first_names(self, directory: str) -> tuple[list[str] | None, bool]:
         with self._at(directory) as (bucket, key):
-            found, is_all = bucket.first_children(key)
+            found, is_all = bucket.first_children(key, checks=False)  # a job waits for this
         self._learn(directory, found or {})
         return None if found is None else list(found), is_all
 

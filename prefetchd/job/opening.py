@@ -6,13 +6,17 @@ from inotify_simple import INotify, flags
 
 
 class OpeningWatch:
-    def __init__(self, view: str | None) -> None:
-        """Lance lists or reads `_versions` whenever it opens a table. Nothing of ours does."""
+    def __init__(self) -> None:
+        """It takes some time to make, which a job can spend while its worker starts."""
         self._events: INotify | None = None
         self._is_opened: bool | None = None
-        if view:
-            with contextlib.suppress(OSError):  # such as the user's limit
-                self._events = INotify()
+        with contextlib.suppress(OSError):  # such as the user's limit
+            self._events = INotify()
+
+    def start(self, view: str) -> None:
+        """Lance lists or reads `_versions` whenever it opens a table. Nothing of ours does."""
+        with contextlib.suppress(OSError):
+            if self._events:
                 self._events.add_watch(f"{view}/_versions", flags.OPEN | flags.ONESHOT)
                 self._is_opened = False
 

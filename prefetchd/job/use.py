@@ -37,7 +37,7 @@ class Use:
     """One table of a job. Making one settles its version."""
 
     def __init__(self, ask: Ask, staff: Crew | Helper | None, warn: Warn) -> None:
-        self.ask, self._warn = ask, warn
+        self.ask, self._warn, self._watch = ask, warn, OpeningWatch()
         self._warmer = self._settle(staff)
         settled = self._warmer.settled
         own = settled.version, settled.branch
@@ -51,7 +51,6 @@ class Use:
         self._owes_size = not (
             selection.columns or selection.exclude_columns or selection.manifest_only
         )
-        self._watch = OpeningWatch(None)
         self._warm_seconds: float | None = None
         self.locked: str | None = None  # the directory whose lock keeps what the job opens
 
@@ -135,8 +134,8 @@ class Use:
         self._tell_size(opened.most_bytes)
         self._warmer.wait(self._noting(progress))
         self._note(self.waited)
-        is_view = self.locked and opened.path.startswith(f"{self.locked}/")
-        self._watch = OpeningWatch(opened.path if is_view else None)
+        if self.locked and opened.path.startswith(f"{self.locked}/"):  # which is a view
+            self._watch.start(opened.path)
         return Table(opened.path, settled.version or None, settled.branch)
 
     def _noting(self, progress: Progress) -> Progress:

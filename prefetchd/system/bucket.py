@@ -136,8 +136,11 @@ class Bucket:
         names.pop("", None)
         return names
 
-    def first_children(self, prefix: str) -> tuple[Names | None, bool]:
-        """Those that sort first, in one request if the store has an order, and if that is all."""
+    def first_children(self, prefix: str, checks: bool = True) -> tuple[Names | None, bool]:
+        """Those that sort first, in one request if the store has an order, and if that is all.
+
+        Unless it `checks` their ETags, only the next GET will.
+        """
         if not self._requests.client.lists_in_order:
             return self.children(prefix), True
         page: list[Any] = self._requests.make(
@@ -146,7 +149,7 @@ class Bucket:
         keys = [meta["path"] for meta in page]
         if len(page) == PAGE and keys != sorted(keys):
             return self.children(prefix), True
-        found = self._objects(prefix, page)
+        found = self._objects(prefix, page, _SAMPLES * checks)
         names: Names = {name: own for name, own in found.items() if name and "/" not in name}
         names |= dict.fromkeys(name.partition("/")[0] for name in found if "/" in name)
         return names if page else None, len(page) < PAGE
@@ -165,12 +168,14 @@ class Bucket:
             if (found := self._objects(prefix, page)) and self.believes_listings:
                 yield found
 
-    def _objects(self, prefix: str, listed: Iterable[Mapping[str, Any]]) -> dict[str, Object]:
+    def _objects(
+        self, prefix: str, listed: Iterable[Mapping[str, Any]], samples: int = _SAMPLES
+    ) -> dict[str, Object]:
         """By their names under `prefix`, which leaves nothing of a directory's own marker."""
         found = {meta["path"]: _object(meta) for meta in listed}
         files = reversed([(key, own) for key, own in found.items() if own.size])
         kinds = {_shape(own.etag): (key, own) for key, own in files}
-        for shape in list(kinds.keys() - self._right_shapes)[:_SAMPLES]:
+        for shape in list(kinds.keys() - self._right_shapes)[:samples]:
             key, own = kinds[shape]
             with contextlib.suppress(OSError):  # a GET checks it in any case
                 if self.believes_listings and self.head(key).is_same(own):

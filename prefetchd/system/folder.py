@@ -55,7 +55,7 @@ class Folder:
             return None
         return found
 
-    def first_children(self, prefix: str) -> tuple[Names | None, bool]:
+    def first_children(self, prefix: str, checks: bool = True) -> tuple[Names | None, bool]:
         return self.children(prefix), True
 
     def pages(self, prefix: str) -> Iterator[dict[str, Object]]:

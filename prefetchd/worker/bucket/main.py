@@ -56,7 +56,7 @@ class _Worker:
             threading.Thread(target=answer, args=(message,), daemon=True).start()
 
     def run(self) -> NoReturn:
-        load_planner()
+        load_planner(of_views=True)
         while True:
             tables = list(self._tables.values())
             is_over = bool(tables) and all(own.fill and own.fill.is_over for own in tables)

@@ -82,8 +82,12 @@ class OwnTable:
             self._most_bytes = view.most_bytes if view else 0
             unclaimed = [t for t in self._earlier if t.fill and not t.fill.is_admitted]
             room = cache.room() - sum(own._most_bytes for own in unclaimed)
+            # If it can do without the plan, the job's start need not compete with planning.
+            is_plain = not point or 0 < self._most_bytes <= room
+            if view and old is None and is_plain:
+                view.open(max(room, 0), cache.block_size)
             self._start(claim, subject, view, manner)
-            if view and old is None:
+            if view and old is None and not is_plain:
                 view.open(max(room, 0), cache.block_size)
         source.outlast_outages()
         path = view.path if view else source.for_lance(snapshot.root)
