@@ -22,6 +22,13 @@ class _Own:
     def __init__(self) -> None:
         self.lock, self.pid = threading.Lock(), os.getpid()
         self.paths: set[str] = set()
+        self._held: set[str] = set()
+
+    def holds(self, directory: str | None) -> bool:
+        """Keeps another process's view for as long as this one lasts. False if it has gone."""
+        if directory and directory not in self._held and locks.hold(directory) is not None:
+            self._held.add(directory)
+        return not directory or directory in self._held
 
     def close(self, job: Job) -> None:
         if os.getpid() == self.pid:
@@ -39,7 +46,7 @@ def lasting_path(ask: Ask, start: Start) -> str:
         # Any selection reads right through any view, so another process's will do.
         usable = [p for p in known if p.choice == choice or p.path not in own.paths]
         for found in sorted(usable, key=lambda p: p.choice == choice)[::-1]:
-            if found.path in own.paths or not found.locked or locks.hold(found.locked) is not None:
+            if found.path in own.paths or own.holds(found.locked):
                 return found.path
         subject = json.dumps([prepared.spelled(ask.table), prepared.reference(choice)])
         earlier = next(((p.version, p.branch) for p in reversed(known) if p.version), None)

@@ -44,13 +44,17 @@ class Bulletins:
         self._pause = _FIRST_SECONDS
         self._due_at = time.monotonic() + self._pause
         self._has_spoken = False
+        self._error: object = None
 
     def show(self, tables: list[dict[str, Any]]) -> None:
         behind = [table for table in tables if table["state"] not in ("warm", "partial")]
         if behind and time.monotonic() >= self._due_at:
             error = next((table["error"] for table in behind if table["error"]), None)
-            text = error["message"] if error else describe(tables)
-            say(f"{'not warm yet' if error else 'warming'}: {text}", beside_a_job=True)
+            if not error:
+                say(f"warming: {describe(tables)}", beside_a_job=True)
+            elif error != self._error:  # which may last as long as the job
+                say(f"not warm yet: {error['message']}", beside_a_job=True)
+            self._error = error
             self._pause, self._has_spoken = min(2 * self._pause, _LONGEST_PAUSE_SECONDS), True
             self._due_at = time.monotonic() + self._pause
         elif tables and not behind and self._has_spoken:

@@ -18,11 +18,12 @@ from ..support.commands import finish, run
 from ..support.processes import alive, family, until
 
 _CHILDREN = """
-import json, multiprocessing, sys, lance, prefetchd
+import json, multiprocessing, os, sys, lance, prefetchd
 path = prefetchd.path(sys.argv[1], ["id"])
 
 def own(columns):
-    path = prefetchd.path(sys.argv[1], columns)
+    (path,) = {prefetchd.path(sys.argv[1], columns) for _ in range(200)}
+    assert len(os.listdir("/proc/self/fd")) < 100
     return path, lance.dataset(path).count_rows()
 
 if __name__ == "__main__":
