@@ -35,6 +35,7 @@ class Case(NamedTuple):
     share: float = 100  # of the projection that the cache holds; above 1 for all
     rows_a_second: float = _STEP
     processes: int = 1
+    repeats: int = 1  # of each run, where epochs are so short that they vary by a fifth
 
     def __str__(self) -> str:
         step = "no step" if self.rows_a_second == inf else f"{_STEP:,} rows a second"
@@ -66,7 +67,7 @@ CASES = {
     "images": HEADLINE,
     "embeddings": Case("embedding"),
     "images-no-step": Case("image", _QUICK, rows_a_second=inf),
-    "embeddings-no-step": Case("embedding", _QUICK, rows_a_second=inf),
+    "embeddings-no-step": Case("embedding", _QUICK, rows_a_second=inf, repeats=3),
     "four": Case("image", (S3, COPY, *_ON_JUICEFS[:2], EXEC, NO_FUSE), processes=4),
     "half": Case("image", ("JuiceFS", EXEC, NO_FUSE), share=0.5),
 }
@@ -177,7 +178,7 @@ def training(runs: int, cases: Sequence[str] = ()) -> dict[str, Epochs] | None:
         rig = Rig(stack)
         for case in map(CASES.get, cases or CASES):
             samples: dict[str, list[Epochs]] = {name: [] for name in case.contenders}
-            for turn in range(runs):
+            for turn in range(runs * case.repeats):
                 for name in case.contenders:
                     is_slow = name == S3 or (name in _SLOW and case.column == "image")
                     if not (turn and is_slow):
@@ -187,12 +188,15 @@ def training(runs: int, cases: Sequence[str] = ()) -> dict[str, Epochs] | None:
                 for name, own in samples.items()
             }
             heading = ["Contender", "First batch, s", "Epoch 1 ends, s", "Its range, s"]
-            heading += ["Later, rows/s", "Origin MiB", "Job's CPU, µs a row", "Servers' CPU"]
+            heading += ["Later, rows/s", "Its range", "Origin MiB"]
+            heading += ["Job's CPU, µs a row", "Servers' CPU"]
             rows = []
             for name, e in found.items():
                 ends = sorted(own.first_end for own in samples[name])
                 times = [e.first_batch, e.first_end, f"{ends[0]:.1f} to {ends[-1]:.1f}"]
+                speeds = sorted(round(own.later_speed) for own in samples[name])
+                later = round(e.later_speed), f"{speeds[0]} to {speeds[-1]}"
                 cpu = round(e.job_cpu * 1e6), e.server_cpu * 1e6
-                rows.append([name, *times, round(e.later_speed), round(e.origin_bytes / MIB), *cpu])
+                rows.append([name, *times, *later, round(e.origin_bytes / MIB), *cpu])
             table(str(case), heading, rows)
     return results.get(HEADLINE)

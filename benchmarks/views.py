@@ -108,6 +108,7 @@ def fill(runs: int) -> None:
         actions = {
             "A pylance scan of s3://": partial(subprocess.run, scan, env=env, check=True),
             "rclone copy": partial(_copy, lake, target, lake.server),
+            "rclone copy, then sync": lambda: (_copy(lake, target, lake.server), os.sync()),
             "exec --wait": partial(ours, {}),
             "exec --wait, without FUSE": partial(ours, jobs.without_fuse(lake.home)),
         }
