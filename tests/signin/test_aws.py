@@ -6,12 +6,15 @@ import json
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from prefetchd.errors import MountError
+from prefetchd.system.client import stores
 from prefetchd.system.faults import Outlook
 
 from ..support import s3
@@ -87,15 +90,19 @@ def test_lance_signs_in_the_same_way(cloud, way):
     assert_lance_opens(f"{URL}/t.lance")
 
 
-def test_keys_are_renewed_before_they_expire(cloud):
+def test_keys_are_renewed_once_before_they_expire(cloud, monkeypatch):
     web_identity(cloud)
-    cloud.life = 3
+    make = stores.make  # slowed, so that a request comes just as the renewal ends
+    monkeypatch.setattr(stores, "make", lambda *given: time.sleep(0.2) or make(*given))
+    cloud.life = 4
     bucket = connect(URL)
-    read(bucket)
-    first = cloud.issued[-1]
+    bucket.head("f")
+    cloud.life, (first,), others = 3600, cloud.issued, set(threading.enumerate())
     until(
         lambda: read(bucket) and cloud.store.requests[-1].headers["x-amz-security-token"] != first
     )
+    until(lambda: not any("renew" in own.name for own in set(threading.enumerate()) - others))
+    assert len(cloud.issued) == 2
 
 
 def test_many_threads_share_one_renewal(cloud):

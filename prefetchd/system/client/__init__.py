@@ -91,7 +91,7 @@ class Client:
     def store(self) -> Any:
         """Waits only if there are no keys that still hold. It never raises."""
         if time.time() >= self._due:
-            renewal = self._renewing()
+            renewal = self._renewing(if_due=True)
             if time.time() >= self._expiry:
                 self._await(renewal)
         self._request.began = time.monotonic()
@@ -165,10 +165,13 @@ class Client:
     def _lacks_region(self, setup: Setup) -> bool:
         return self._kind == "aws" and not self._region and "aws_region" not in setup.config
 
-    def _renewing(self) -> threading.Thread:
+    def _renewing(self, if_due: bool = False) -> threading.Thread:
         """On a thread of its own, since a credential process may never end."""
         with self._starting:
-            if not self._renewal or not self._renewal.is_alive():
+            # Whether it has ended comes first, since it moves `_due` until then.
+            if not self._renewal or (
+                not self._renewal.is_alive() and (not if_due or time.time() >= self._due)
+            ):
                 self._renewal = threading.Thread(target=self._renew, daemon=True)
                 self._renewal.start()
             return self._renewal
