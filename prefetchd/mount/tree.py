@@ -49,6 +49,7 @@ class Node:
     is_probed: bool = False  # whether an absent name was ever looked up in it
     listed: bool = False  # whether `children` was ever complete, or had those that sort first
     is_long: bool = False  # whether there were more than those
+    is_log: bool = False  # whether someone has asked for only those, as of `_versions`
     current: bool = True
     references: int = 0  # the kernel's
     cached: cache.Entry | None = None  # made when it is first needed
@@ -94,7 +95,8 @@ class Tree:
             return min(max(node.seen_at + _DIRECTORY_TRUST * at_least_1 - now, 0), at_least_1)
         left = max(node.seen_at + self.trust - now, 0)
         if strictly or not node.is_write_once:
-            self._vouching.note_lookup(node.parent, node.path[-1])
+            if not node.parent.is_log:  # of which a few names are in use, however many it has
+                self._vouching.note_lookup(node.parent, node.path[-1])
         elif not left and not self._vouching.may_ask(
             node.parent, node.parent.parent or node.parent
         ):
@@ -118,7 +120,7 @@ class Tree:
             if self._origin.is_bucket and stat.S_ISREG(entry.mode):
                 self._note_presence(parent, asked_at)
                 # New files come in groups, except where names are probed for.
-                if not (known or is_file):
+                if not (known or is_file or parent.is_log):
                     self._vouching.note_lookup(
                         parent, name, self.trust > 0 and not parent.is_probed
                     )
@@ -170,6 +172,7 @@ class Tree:
 
         With `is_first`, the names that sort first will do. Returns whether it has them all.
         """
+        node.is_log |= is_first
         await self._list(node, Patience.STRICT, is_first)
         now, known = trio.current_time(), self._listed_for.items()
         self._listed_for = {key: at for key, at in known if now < at + _LISTED_FOR_SECONDS}

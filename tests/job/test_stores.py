@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import lance
@@ -232,6 +233,12 @@ def test_versions_are_found_without_listing_them_all(lake):
         )
         said, listed = listings("latest", table)
         assert int(said) == newest and listed.count(f"{versions}/") == 1
+    gate.requests.clear()
+    for _ in range(20):  # as when one job follows another, for longer than an answer is fresh
+        for version in (1, newest):
+            os.stat(table / "_versions" / manifest_name(version, True))
+        time.sleep(0.1)
+    assert f"{versions}/" not in [r.key for r in gate.requests if r.is_listing]
     said, listed = listings("exec", lake.url, "--version", "99", "--timeout=1m", *SHOW, code=6)
     assert f"the latest is {newest}" in said and len(listed) <= 2
 
