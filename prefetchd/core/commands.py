@@ -1,4 +1,4 @@
-"""What the core has done. A command with an `id` is a call: it may block, and ends in an event."""
+"""The core's orders. A command with an `id` is a call: it may block, and ends in an event."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

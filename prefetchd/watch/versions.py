@@ -89,7 +89,7 @@ class Versions:
         if not known and not self._fresh and version >= (latest := self.latest()).version:
             known = latest if version == latest.version else self._to_come(version, latest.version)
         try:
-            if not (known and self._is_current(known, version)):
+            if not (known and self._still_holds(known, version)):
                 known = self._probed(version) if self._polling.is_priced else self._listed(version)
         except VersionGoneError as error:
             known = error
@@ -98,7 +98,7 @@ class Versions:
             raise known.with_traceback(None)
         return known
 
-    def _is_current(self, known: Commit | VersionGoneError, version: int) -> bool:
+    def _still_holds(self, known: Commit | VersionGoneError, version: int) -> bool:
         if isinstance(known, VersionGoneError):
             return not self._fresh and self._names is None
         if self._polling.is_priced:

@@ -1,4 +1,4 @@
-"""Dispatcher each of the core's commands to a thread. Nothing here blocks, and each call ends."""
+"""Hands each of the core's commands to a thread. Nothing here blocks, and each call ends."""
 
 import time
 import traceback
