@@ -6,6 +6,8 @@ import subprocess
 import lance
 import pytest
 
+from prefetchd.io.mounts import Mounts
+
 from ..support import mounts
 from ..support.commands import daemon, run, run_json
 from ..support.processes import until
@@ -108,6 +110,15 @@ def test_a_server_that_is_swapped_under_the_mount_is_read_anew(juicefs, stack):
         until(lambda: juicefs.mount.process.poll() is not None, "the old server to hand over")
         assert mounts.mount_line(juicefs.path) == line
         d.reaches(state="over_budget", verified=False)
+
+
+def test_servers_that_started_in_the_same_second_are_told_apart(juicefs, stack, monkeypatch):
+    monkeypatch.setattr("prefetchd.io.profiles.juicefs.fresh_signature", lambda path: "the same")
+    profile = Mounts().holding(str(juicefs.attach().path)).profile
+    assert profile.review()
+    stack.enter_context(juicefs.mounted(at=juicefs.path))
+    until(lambda: juicefs.mount.process.poll() is not None, "the old server to hand over")
+    assert not profile.review()
 
 
 @pytest.mark.root

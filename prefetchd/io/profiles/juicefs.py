@@ -70,9 +70,10 @@ class JuiceFS(Profile):
             self.evidence = "its count of a file's blocks, which vouches only for whole files"
 
     def _server_signature(self) -> object:
-        """Its own files bear the time at which the server started."""
+        """Its own files bear the second in which the server started, which two can share."""
         path = juicefs_files.own_file(self.entry.point, "control")
-        return path and fresh_signature(path)
+        config = juicefs_files.read_config(self._root) or {}
+        return path and (fresh_signature(path), config.get("Pid"))
 
     def review(self) -> bool:
         """Mounting again in the same place swaps the server, and its options, under the mount."""
