@@ -59,8 +59,13 @@ def _append_fragment(table: Path, number: int) -> int:
 
 @contextlib.contextmanager
 def _service(
-    words: list[str], log: Path, ready: Callable[[], object], env: dict[str, str] | None = None
+    words: list[str],
+    log: Path,
+    ready: Callable[[], object],
+    env: dict[str, str] | None = None,
+    grace: float = 0,
 ) -> Iterator[subprocess.Popen[bytes]]:
+    """On leaving, it has `grace` seconds to end by itself."""
     command = [sys.executable, "-m", "prefetchd", *words]
     with contextlib.ExitStack() as stack:
         with _uninterrupted(), log.open("wb") as out:
@@ -68,7 +73,7 @@ def _service(
             process = subprocess.Popen(
                 command, stdout=out, stderr=out, env=env, start_new_session=True
             )
-            stack.callback(_stop, process)
+            stack.callback(_stop, process, grace)
         while not ready():
             if process.poll() is not None:
                 raise PrefetchError(f"`prefetchd {words[0]}` failed: {log.read_text().strip()}")
@@ -76,8 +81,10 @@ def _service(
         yield process
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def _stop(process: subprocess.Popen[bytes], grace: float) -> None:
     with _uninterrupted():
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(grace)
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(10)
@@ -133,7 +140,8 @@ def _train(work: Path) -> None:
     with demo_bucket.serving(work / "origin", *slowness) as env:
         for _ in range(2):
             _say(f"\n$ prefetchd {' '.join(words)} -- python train.py")
-            with _service(command, log, lambda: True, env) as job:
+            # An `exec` that is ended as it starts leaves its directory for the next one to remove.
+            with _service(command, log, lambda: True, env, grace=10) as job:
                 if job.wait():
                     raise PrefetchError(f"`prefetchd exec` failed: {log.read_text().strip()}")
             _say(log.read_text().strip())

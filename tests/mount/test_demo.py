@@ -7,7 +7,7 @@ import pytest
 from ..support.commands import finish, run, start
 from ..support.jobs import without_fuse
 from ..support.mounts import require_fuse
-from ..support.processes import alive, family
+from ..support.processes import alive, family, until
 
 
 def assert_nothing_left(directory):
@@ -43,6 +43,8 @@ def test_ctrl_c_leaves_nothing_behind(home, stage):
     demo = start("demo", env={"TMPDIR": str(home)})
     assert any(line.startswith(stage) for line in demo.stdout)
     started = family(demo.pid)
+    if "exec" in stage:  # by when it has something to leave behind
+        until(lambda: any(home.glob("prefetchd-job-*")))
     demo.send_signal(signal.SIGINT)
     finish(demo, code=130)
     assert_nothing_left(home)
