@@ -282,4 +282,6 @@ def test_an_idle_poll_opens_no_manifest(juicefs):
             log.readline()  # our own opening of it
             while sum(" getattr " in line for line in operations) < 15:
                 operations.append(log.readline())
-    assert not [line for line in operations if " open " in line or " opendir " in line]
+    config = (juicefs.path / ".config").stat().st_ino  # which tells whether the server is the same
+    opens = [line for line in operations if " open " in line or " opendir " in line]
+    assert not [line for line in opens if f" open ({config}," not in line]
