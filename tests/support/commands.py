@@ -13,6 +13,10 @@ from prefetchd.control import client
 from .mounts import scratch
 from .processes import PREFETCHD, family, free_port, running, until
 
+_PROGRESS = re.compile(
+    r"^prefetchd: (\w+: [\d.]+ \w+ of [\d.]+ \w+(, [^;\n]* left)?|the warm has ended, .*)\n", re.M
+)
+
 
 def start(*words, env=None, command=PREFETCHD, **options):
     return subprocess.Popen(
@@ -31,6 +35,8 @@ def finish(process, code=0, limit=120, tracebacks=False):
         process.kill()
     assert tracebacks or "Traceback" not in stderr, stderr
     assert code in (None, process.returncode), f"exit {process.returncode}: {stderr}"
+    if "exec" in process.args and "--quiet" not in process.args:
+        stderr = _PROGRESS.sub("", stderr)  # which comes or not with the machine's load
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
